@@ -1,0 +1,1 @@
+"""A sandbox's certificate authority, its leaf certificates, and the files that make clients trust it."""

@@ -1,0 +1,59 @@
+"""How rules relate to each other, for finding the ones that can never take effect."""
+
+from keyless_policies.errors import PolicyError
+from keyless_policies.model import Policy, Rule
+
+
+def check_bindings(policy: Policy) -> None:
+    """Refuse a secret bound to requests that the policy never lets through."""
+    if policy.mode == "none":
+        return
+    for secret in policy.secrets.values():
+        for binding in secret.to:
+            problem = f"{binding.origin}: {secret.name} is bound to {binding.describe()}, but"
+            if denial := next((rule for rule in policy.deny if covers(rule, binding)), None):
+                raise PolicyError(
+                    f"{problem} the deny rule at {denial.origin} refuses all of that. Remove one."
+                )
+            narrowing = [rule for rule in policy.allow if rule.host.covers_hosts_of(binding.host)]
+            if (
+                policy.mode == "allowlist"
+                and narrowing
+                and not any(overlap(r, binding) for r in policy.allow)
+            ):
+                raise PolicyError(
+                    f"{problem} the rule at {narrowing[0].origin} narrows that host to other requests, "
+                    "and a binding never widens it. Add an allow rule for the binding, or remove it."
+                )
+
+
+def covers(outer: Rule, inner: Rule) -> bool:
+    """Whether the outer rule matches every request that the inner one does."""
+    return (
+        outer.host.covers_hosts_of(inner.host)
+        and _includes(outer.host.ports, inner.host.ports)
+        and _includes(outer.methods, inner.methods)
+        and (
+            outer.paths is None
+            or any(path.text == "/**" for path in outer.paths)
+            or (inner.paths is not None and all(any(o.covers(i) for o in outer.paths) for i in inner.paths))
+        )
+    )
+
+
+def overlap(one: Rule, other: Rule) -> bool:
+    """Whether some request matches both rules."""
+    return (
+        (one.host.covers_hosts_of(other.host) or other.host.covers_hosts_of(one.host))
+        and _meet(one.host.ports, other.host.ports)
+        and _meet(one.methods, other.methods)
+        and (not one.paths or not other.paths or any(a.overlaps(b) for a in one.paths for b in other.paths))
+    )
+
+
+def _includes[T](outer: frozenset[T] | None, inner: frozenset[T] | None) -> bool:
+    return outer is None or (inner is not None and inner <= outer)
+
+
+def _meet[T](one: frozenset[T] | None, other: frozenset[T] | None) -> bool:
+    return one is None or other is None or bool(one & other)

@@ -1,0 +1,214 @@
+"""A policy's verdict on a request. The gateway, its log and `policy explain` all use this one answer."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from keyless_policies.addresses import Address, Scope, destinations, scope_of
+from keyless_policies.errors import PolicyError
+from keyless_policies.hosts import as_address, format_authority, parse_authority
+from keyless_policies.model import Policy, Rule, Secret
+from keyless_policies.readings import AS_SENT, Reading, as_sent, readings_of
+from keyless_policies.reasons import Reason
+
+
+@dataclass(frozen=True)
+class Request:
+    host: str  # canonical
+    port: int
+    method: str
+    path: str
+    tls: bool = True
+
+    @classmethod
+    def from_url(cls, method: str, url: str) -> Self:
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"https://{url.strip()}")
+            if parts.scheme not in ("http", "https", "ws", "wss"):
+                raise ValueError("it must start with https:// or http://")
+            host, port = parse_authority(parts.netloc.rpartition("@")[2])
+        except ValueError as error:
+            raise PolicyError(f"that is not a URL keyless can judge: {error}") from None
+        tls = parts.scheme in ("https", "wss")
+        return cls(host, port or (443 if tls else 80), method.strip().upper(), parts.path or "/", tls)
+
+    @property
+    def authority(self) -> str:
+        return format_authority(self.host, self.port)
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.authority}{as_sent(self.path)[:200]}"
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Literal["allow", "deny"]
+    reason: Reason
+    rule: str | None = None
+    message: str = ""
+    secrets: frozenset[str] = frozenset()  # those that this request may carry
+    unsure_secrets: frozenset[str] = frozenset()  # those bound under only some readings of the path
+    private: bool = False
+    status: int | None = None
+    quiet: bool = False
+
+    @property
+    def allowed(self) -> bool:
+        return self.verdict == "allow"
+
+
+def deny(reason: Reason, message: str, rule: str | None = None) -> Decision:
+    return Decision("deny", reason, rule, message)
+
+
+class HostRules(NamedTuple):
+    """The part of a policy that concerns one host and port."""
+
+    deny: tuple[Rule, ...]
+    allow: tuple[Rule, ...]
+    bindings: tuple[tuple[Secret, Rule], ...]
+    bindings_allow: bool  # no allow rule names the host, so its secrets' rules stand in
+    scrubbed: bool  # some secret is bound to the host, on whichever port
+    patterns: tuple[str, ...]
+
+
+class Judge:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.rules_for = lru_cache(maxsize=256)(self._rules_for)
+
+    def decide(self, request: Request) -> Decision:
+        if self.policy.mode == "none":
+            return deny(
+                Reason.NOT_ALLOWED, f"{request}: this sandbox has no network.", self.policy.mode_origin
+            )
+        rules = self.rules_for(request.host, request.port)
+        readings = _readings(request, rules.patterns)
+        first, *others = (self._decide(request, rules, *reading) for reading in readings.items())
+        if dissent := next((other for other in others if other.allowed != first.allowed), None):
+            return ambiguous(request, first.rule or dissent.rule)
+        if not first.allowed:
+            return first
+        if others:
+            sure = first.secrets.intersection(*(other.secrets for other in others))
+            unsure = first.secrets.union(*(other.secrets for other in others)) - sure
+            private = first.private and all(other.private for other in others)
+            first = replace(first, secrets=sure, unsure_secrets=unsure, private=private)
+        address = as_address(request.host)
+        if address is None or self.policy.upstream.route(request.host, request.port):
+            return first
+        return self.vet(request, first, address) or first
+
+    def vet(self, request: Request, decision: Decision, address: Address) -> Decision | None:
+        """The refusal, if an allowed request may not go to the address that its host resolved to."""
+        for destination in destinations(address):
+            rules = self.rules_for(str(destination), request.port)
+            for reading, path in _readings(request, rules.patterns).items() if rules.deny else ():
+                if refusal := _denied(request, rules, reading, path):
+                    return refusal
+        scope = scope_of(address)
+        if scope is Scope.FORBIDDEN:
+            message = f"{request.host} is a link-local or cloud metadata address, which no rule can open."
+            return deny(Reason.PRIVATE_ADDRESS, message)
+        if scope is Scope.PRIVATE and not decision.private:
+            rule = f"{{host: {json.dumps(request.authority)}, private: true}}"
+            message = f"{request.host} is on a private network. To allow it, add {rule} under `allow`."
+            return deny(Reason.PRIVATE_ADDRESS, message, decision.rule)
+        return None
+
+    def decide_host(self, host: str, port: int | None = None) -> Decision:
+        """Whether any request at all could go to a host. This is the verdict that a name lookup gets."""
+
+        def matching(rules: Iterable[Rule]) -> list[Rule]:
+            return [r for r in rules if r.host.matches_host(host) and (not port or r.host.matches_port(port))]
+
+        policy = self.policy
+        if policy.mode == "none":
+            return deny(Reason.NOT_ALLOWED, "This sandbox has no network.", policy.mode_origin)
+        for rule in matching(policy.deny):
+            if not (rule.methods or rule.paths) and (port or rule.host.ports is None):
+                return _denied_by(rule, host)
+        for rule in matching(policy.allow):
+            return Decision("allow", Reason.ALLOWED_BY_RULE, rule.origin)
+        for rule in matching(rule for secret in policy.secrets.values() for rule in secret.to):
+            return Decision("allow", Reason.ALLOWED_BY_SECRET, rule.origin)
+        if policy.mode == "public":
+            return Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin)
+        return deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
+
+    def _rules_for(self, host: str, port: int) -> HostRules:
+        policy = self.policy
+        named = [rule for rule in policy.allow if rule.host.matches_host(host)]
+        bound = [(s, rule) for s in policy.secrets.values() for rule in s.to if rule.host.matches_host(host)]
+        denials = tuple(rule for rule in policy.deny if rule.host.matches(host, port))
+        allowances = tuple(rule for rule in named if rule.host.matches_port(port))
+        bindings = tuple((secret, rule) for secret, rule in bound if rule.host.matches_port(port))
+        rules = (*denials, *allowances, *(rule for _, rule in bindings))
+        patterns = tuple({path.text for rule in rules for path in rule.paths or ()})
+        return HostRules(denials, allowances, bindings, not named, bool(bound), patterns)
+
+    def _decide(self, request: Request, rules: HostRules, reading: Reading, path: str) -> Decision:
+        if refusal := _denied(request, rules, reading, path):
+            return refusal
+
+        def applies(rule: Rule) -> bool:
+            return _has_method(rule, request) and (
+                rule.paths is None or any(pattern.matches(path, reading) for pattern in rule.paths)
+            )
+
+        bound = [(secret, rule) for secret, rule in rules.bindings if applies(rule)]
+        secrets = frozenset(secret.name for secret, _ in bound if request.tls)
+        if rules.bindings_allow:
+            reason, allowing = Reason.ALLOWED_BY_SECRET, [rule for _, rule in bound]
+        else:
+            reason, allowing = Reason.ALLOWED_BY_RULE, list(filter(applies, rules.allow))
+        if allowing:
+            private = any(rule.opens_private for rule in allowing)
+            return Decision("allow", reason, allowing[0].origin, secrets=secrets, private=private)
+        if self.policy.mode == "public":
+            return Decision("allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets)
+        if rules.allow or rules.bindings:
+            fix = f"add {narrow_rule(request)} under `allow`"
+        else:
+            fix = f"pass --allow {request.authority}, or add {json.dumps(request.authority)} under `allow`"
+        return deny(Reason.NOT_ALLOWED, f"No rule allows {request}. To allow it, {fix}.")
+
+
+def narrow_rule(request: Request) -> str:
+    """The YAML of a rule for exactly this request."""
+    host, method, path = map(json.dumps, (request.authority, request.method.upper(), as_sent(request.path)))
+    return f"{{host: {host}, methods: [{method}], paths: [{path}]}}"
+
+
+def ambiguous(request: Request, rule: str | None) -> Decision:
+    message = (
+        f"{request}: servers read this path in different ways, and the policy does not cover them all. "
+        "Send it without dot segments, doubled or escaped slashes, semicolons and needless escapes."
+    )
+    return deny(Reason.AMBIGUOUS_PATH, message, rule)
+
+
+def _readings(request: Request, patterns: tuple[str, ...]) -> dict[Reading, str]:
+    return readings_of(as_sent(request.path), patterns) if patterns else {AS_SENT: request.path}
+
+
+def _has_method(rule: Rule, request: Request) -> bool:
+    return rule.methods is None or request.method.upper() in rule.methods
+
+
+def _denied(request: Request, rules: HostRules, reading: Reading, path: str) -> Decision | None:
+    for rule in rules.deny:
+        if _has_method(rule, request) and (
+            rule.paths is None or any(pattern.resembles(path, reading) for pattern in rule.paths)
+        ):
+            return _denied_by(rule, request)
+    return None
+
+
+def _denied_by(rule: Rule, what: object) -> Decision:
+    # The message goes to the sandbox, which has no business knowing the host's folders.
+    message = f"{what} is denied by the rule at {rule.origin.rpartition('/')[2]}. Deny rules always win."
+    return Decision("deny", Reason.DENIED_BY_RULE, rule.origin, message, status=rule.status, quiet=rule.quiet)

@@ -1,0 +1,128 @@
+"""A loaded policy, as plain immutable values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from keyless_policies.addresses import Address
+from keyless_policies.hosts import HostPattern
+from keyless_policies.paths import PathPattern
+
+type Mode = Literal["allowlist", "public", "none"]
+
+CREDENTIAL_HEADERS = frozenset(
+    {
+        "authorization",
+        "api-key",
+        "apikey",
+        "dd-api-key",
+        "dd-application-key",
+        "job-token",
+        "ocp-apim-subscription-key",
+        "private-token",
+        "x-access-token",
+        "x-api-key",
+        "x-api-token",
+        "x-auth-key",
+        "x-auth-token",
+        "x-goog-api-key",
+        "x-subscription-token",
+        "x-vault-token",
+        "xi-api-key",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Rule:
+    host: HostPattern
+    origin: str  # "file:line", or the flag that made it
+    methods: frozenset[str] | None = None
+    paths: tuple[PathPattern, ...] | None = None
+    private: bool = False
+    status: int | None = None
+    quiet: bool = False
+
+    @property
+    def opens_private(self) -> bool:
+        return self.private or self.host.network is not None
+
+    def describe(self) -> str:
+        methods = ",".join(sorted(self.methods)) + " " if self.methods else ""
+        return " ".join([methods + self.host.text, *(path.text for path in self.paths or ())])
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    variable: str
+
+
+@dataclass(frozen=True)
+class FileSource:
+    path: Path
+
+
+@dataclass(frozen=True)
+class DotenvSource:
+    path: Path
+    key: str
+
+
+@dataclass(frozen=True)
+class CommandSource:
+    argv: tuple[str, ...]
+    folder: Path
+    ttl: float | None
+
+
+type Source = EnvSource | FileSource | DotenvSource | CommandSource
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Where a secret comes from and where it may go. The value is never part of a policy."""
+
+    name: str
+    source: Source
+    to: tuple[Rule, ...]
+    origin: str
+    headers: frozenset[str] = CREDENTIAL_HEADERS
+    prefix: str | None = None
+    exclusive: bool = True
+    scrub: bool = True
+
+
+@dataclass(frozen=True)
+class Route:
+    host: HostPattern
+    address: Address
+    port: int | None
+
+
+@dataclass(frozen=True)
+class Upstream:
+    routes: tuple[Route, ...] = ()  # the most specific first
+    ca_pem: str | None = None
+
+    def route(self, host: str, port: int) -> tuple[Address, int] | None:
+        routes = (route for route in self.routes if route.host.matches(host, port))
+        return next(((route.address, route.port or port) for route in routes), None)
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: object
+    origin: str
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    mode: Mode = "allowlist"
+    mode_origin: str | None = None
+    allow: tuple[Rule, ...] = ()
+    deny: tuple[Rule, ...] = ()
+    secrets: Mapping[str, Secret] = field(default_factory=dict)
+    upstream: Upstream = Upstream()
+    sandbox: Mapping[str, Setting] = field(default_factory=dict)
+    path: Path | None = None

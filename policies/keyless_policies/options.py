@@ -1,0 +1,85 @@
+"""The options of a sandbox, as flags, settings and a policy's `sandbox` section all spell them."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from keyless_policies.values import OneOrMany, Seconds, Section, Size, Trimmed, VariableName
+
+# Any other capability could add an interface, reach the host or its files, or lift a limit.
+GRANTABLE_CAPABILITIES = frozenset(
+    {
+        "AUDIT_WRITE",
+        "CHOWN",
+        "DAC_OVERRIDE",
+        "FOWNER",
+        "FSETID",
+        "IPC_LOCK",
+        "IPC_OWNER",
+        "KILL",
+        "LEASE",
+        "MKNOD",
+        "NET_BIND_SERVICE",
+        "NET_RAW",
+        "SETFCAP",
+        "SETGID",
+        "SETPCAP",
+        "SETUID",
+        "SYS_CHROOT",
+        "SYS_PTRACE",
+    }
+)
+MIN_MEMORY = 16 * 1024**2
+
+
+def _capability(text: str) -> str:
+    name = text.strip().upper().removeprefix("CAP_")
+    if name not in GRANTABLE_CAPABILITIES:
+        raise ValueError(
+            f"{name} is unknown, or would let the sandbox out. "
+            f"These can be granted: {', '.join(sorted(GRANTABLE_CAPABILITIES))}"
+        )
+    return name
+
+
+def _memory(size: int) -> int:
+    if 0 < size < MIN_MEMORY:
+        raise ValueError(f"{size} bytes is too little: give at least 16m, with its unit")
+    return size
+
+
+def _variables(value: object) -> object:
+    value = [value] if isinstance(value, str) else value
+    if isinstance(value, list | tuple):
+        if not all(isinstance(item, str) and "=" in item for item in value):
+            raise ValueError("write each variable as NAME=value; the host's own are never passed in")
+        return dict(item.split("=", 1) for item in value)
+    if isinstance(value, dict):
+        return {name: str(text).lower() if isinstance(text, bool) else text for name, text in value.items()}
+    return value
+
+
+type Variables = Annotated[
+    dict[VariableName, str], BeforeValidator(_variables, dict[str, str | float | bool] | list[str])
+]
+
+
+class SandboxOptions(Section):
+    image: Trimmed | None = None
+    """An image to use as it is, in place of the default."""
+    env: Variables = {}
+    """Variables to set in the sandbox."""
+    timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    """Seconds after which the command is ended."""
+    root: bool = False
+    """Run as root, with CHOWN, DAC_OVERRIDE, FOWNER, SETUID and SETGID."""
+    cap: OneOrMany[Annotated[str, AfterValidator(_capability)]] = []
+    """Further capabilities to grant."""
+    memory: Annotated[Size, Field(ge=0), AfterValidator(_memory)] = 4 * 1024**3
+    """The memory limit. 0 turns it off."""
+    swap: Annotated[Size, Field(ge=0)] | None = None
+    """Swap on top of the memory limit. Defaults to as much again; 0 for none."""
+    cpus: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 2
+    """The CPU limit, or all the host has if that is fewer. 0 turns it off."""
+    pids: Annotated[int, Field(ge=0)] = 1024
+    """The limit on processes and threads. 0 turns it off."""

@@ -1,0 +1,154 @@
+"""The shape of a policy file."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    model_validator,
+)
+
+from keyless_policies.hosts import HostPattern
+from keyless_policies.options import SandboxOptions
+from keyless_policies.paths import PathPattern
+from keyless_policies.values import Folded, OneOrMany, Section, Trimmed, VariableName
+
+# Swapping a key into one of these would send it to another host, or break the request's framing.
+_ROUTING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect"}
+
+
+def _host(text: str) -> str:
+    HostPattern.parse(text)
+    return text
+
+
+def _allowed_host(text: str) -> str:
+    pattern = HostPattern.parse(text)
+    if pattern.spans_public_suffix():
+        raise ValueError(
+            f"{text!r} covers domains that anyone can register: name one, as in '*.example.{pattern.name}'"
+        )
+    return text
+
+
+def _path(text: str) -> str:
+    PathPattern.parse(text)
+    return text
+
+
+def _method(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z_-]*", text):
+        raise ValueError(f"{text!r} is not one HTTP method: write a list, as in [GET, POST]")
+    return text.upper()
+
+
+def _header(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", text):
+        raise ValueError(f"{text!r} is not a header name: write the name alone, as in x-team-key")
+    if text.lower() in _ROUTING_HEADERS:
+        raise ValueError(f"the {text} header routes or frames a request, so it cannot carry a secret")
+    return text.lower()
+
+
+def _host_alone(value: object) -> object:
+    return {"host": value} if isinstance(value, str) else value
+
+
+class RuleSection(Section):
+    host: Annotated[Trimmed, AfterValidator(_host)]
+    """A name, `*.name`, address or range, with an optional `:port` or `:*`."""
+    methods: Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_method)]], Field(min_length=1)] = []
+    """The HTTP methods that the rule matches. Left out, it matches all."""
+    paths: Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_path)]], Field(min_length=1)] = []
+    """The paths that the rule matches: `*` is one segment, `**` any number. Left out, it matches all."""
+
+
+class AllowSection(RuleSection):
+    host: Annotated[Trimmed, AfterValidator(_allowed_host)]
+    """A name, `*.name`, address or range. Ports 80 and 443, unless `:port` or `:*` follows."""
+    private: bool = False
+    """Let the host resolve to a private or loopback address."""
+
+
+class DenySection(RuleSection):
+    status: Annotated[int, Field(ge=400, le=599)] | None = None
+    """The status of the refusal, in place of 403."""
+    quiet: bool = False
+    """The refusal is expected: record it, but keep it apart in summaries."""
+
+
+type AllowRules = OneOrMany[Annotated[AllowSection, BeforeValidator(_host_alone, str | AllowSection)]]
+type DenyRules = OneOrMany[Annotated[DenySection, BeforeValidator(_host_alone, str | DenySection)]]
+
+
+class SourceSection(Section):
+    env: VariableName | None = None
+    """A variable of the process that runs keyless."""
+    file: Trimmed | None = None
+    """A file that holds only the value."""
+    dotenv: Trimmed | None = None
+    """A file of KEY=value lines."""
+    key: Trimmed | None = None
+    """The key in the dotenv file. Defaults to the secret's name."""
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    """A program and its arguments. It runs on the host and prints the value."""
+    ttl: Annotated[float, Field(gt=0)] | None = None
+    """Seconds after which the command runs again."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(map(bool, (self.env, self.file, self.dotenv, self.command))) != 1:
+            raise ValueError("give exactly one of env, file, dotenv and command")
+        if self.key and not self.dotenv:
+            raise ValueError("`key` goes only with `dotenv`")
+        if self.ttl and not self.command:
+            raise ValueError("`ttl` goes only with `command`")
+        return self
+
+
+class SecretSection(Section):
+    source: SourceSection | None = Field(None, alias="from")
+    """Where the value comes from. Defaults to the variable of the same name."""
+    to: AllowRules = []
+    """The requests that may carry the value."""
+    headers: OneOrMany[Annotated[Trimmed, AfterValidator(_header)]] = []
+    """Headers to swap in, beside the usual credential headers."""
+    places: OneOrMany[Annotated[Literal["header"], Folded]] = Field(["header"], alias="in", min_length=1)
+    """The parts of a request in which the placeholder is swapped."""
+    prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._/:-]{0,64}$")] | None = None
+    """The public start of the value, which the placeholder keeps."""
+    exclusive: bool = True
+    """The secret's hosts refuse credentials that are not placeholders."""
+    scrub: bool = True
+    """Take the value out of responses. A value under 12 bytes needs false."""
+
+
+class UpstreamSection(Section):
+    connect_to: dict[Annotated[Trimmed, AfterValidator(_host)], Trimmed] = {}
+    """For a host or host:port, the address to dial in place of a lookup."""
+    ca: Trimmed | None = None
+    """A PEM file of authorities to trust beside the machine's."""
+
+
+class PolicyDocument(Section):
+    """A keyless policy."""
+
+    mode: Annotated[Literal["allowlist", "public", "none"], Folded] = "allowlist"
+    """allowlist: only what rules allow. public: HTTP(S) to any public host. none: nothing."""
+    use: OneOrMany[Trimmed] = []
+    """Presets and other policy files to add."""
+    allow: AllowRules = []
+    """Requests to let through."""
+    deny: DenyRules = []
+    """Requests to refuse, whatever else allows them."""
+    secrets: Annotated[
+        dict[VariableName, SecretSection], BeforeValidator(lambda v: {} if v is None else v)
+    ] = {}
+    """The sandbox's variables that hold placeholders."""
+    upstream: UpstreamSection = UpstreamSection()
+    """How the gateway reaches allowed hosts."""
+    sandbox: SandboxOptions = SandboxOptions()
+    """Options of `keyless run`, by the same names."""

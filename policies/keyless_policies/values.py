@@ -1,0 +1,66 @@
+"""Field types that accept values as people write them."""
+
+import re
+from typing import Annotated
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    model_validator,
+)
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?")
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd]?)")
+
+
+def parse_size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (match := _SIZE.fullmatch(value.strip().lower())):
+        raise ValueError(f"{value!r} is not a size: write it as in 512m or 4g")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def parse_seconds(text: str) -> float:
+    if not (match := _DURATION.fullmatch(text.strip().lower())):
+        raise ValueError(f"{text!r} is not a duration: write it as in 90, 15m or 2h")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def _as_list(value: object) -> object:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _variable_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        # The text may be a pasted key, so it is not repeated.
+        raise ValueError("a variable's name has only letters, digits and underscores, and no leading digit")
+    return text
+
+
+Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+type OneOrMany[T] = Annotated[list[T], BeforeValidator(_as_list)]
+type Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
+type VariableName = Annotated[Trimmed, AfterValidator(_variable_name)]
+type Size = Annotated[int, BeforeValidator(parse_size, int | str)]
+type Seconds = Annotated[
+    float,
+    BeforeValidator(lambda value: parse_seconds(value) if isinstance(value, str) else value, float | str),
+]
+
+
+class Section(BaseModel):
+    """A mapping in a file. Unknown keys are errors, and a key with nothing under it is an empty mapping."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_is_empty(cls, value: object) -> object:
+        return {} if value is None else value
