@@ -1,0 +1,57 @@
+"""One exchange's way into the log: a record before it leaves, and another when it is over."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal
+
+from keyless_gateway.audit.writer import AuditLog, now
+from keyless_gateway.errors import AuditError
+from keyless_policies.decide import Decision
+
+type Kind = Literal["http", "websocket", "tcp", "tls", "dns"]
+
+
+class Entry:
+    def __init__(self, log: AuditLog, redact: Callable[[str], str], **identity: object) -> None:
+        self._log = log
+        self._redact = redact
+        self._started = time.monotonic()
+        self._begun = False
+        self._unwritten: dict[str, object] = {"time": now(), **identity}
+        self.status: int | None = None
+        self.sent = self.received = self.scrubbed = 0
+
+    def set(self, **fields: object) -> None:
+        self._unwritten.update(fields)
+
+    def decided(self, decision: Decision) -> None:
+        self.set(verdict=decision.verdict, reason=decision.reason, rule=decision.rule)
+        if not decision.allowed:
+            self.set(message=decision.message, secrets=[])
+        if decision.quiet:
+            self.set(quiet=True)
+
+    def begin(self) -> None:
+        """Raises AuditError, after which nothing may be sent."""
+        self._write("begin")
+        self._begun = True
+
+    def end(self) -> None:
+        """Raises AuditError."""
+        milliseconds = round((time.monotonic() - self._started) * 1000, 1)
+        self.set(status=self.status, sent=self.sent, received=self.received, scrubbed=self.scrubbed)
+        self.set(ms=milliseconds)
+        self._write("end" if self._begun else "row")
+
+    def end_if_possible(self) -> None:
+        """For when a failure has nothing left to stop. The log counts it, and the run's summary tells."""
+        with suppress(AuditError):
+            self.end()
+
+    def _write(self, record_type: str) -> None:
+        fields = self._unwritten
+        for name in fields.keys() & {"host", "method", "path", "message"}:
+            fields[name] = self._redact(str(fields[name]))
+        self._log.write({"type": record_type, **fields})
+        self._unwritten = {"id": fields["id"]}

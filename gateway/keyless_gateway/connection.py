@@ -1,0 +1,131 @@
+"""One connection from a sandbox: finds out what it speaks, and serves it if that is HTTP."""
+
+import re
+import ssl
+from dataclasses import replace
+
+import trio
+from mitmproxy.net.http.http1 import assemble_response
+from mitmproxy.proxy.layers.tls import parse_client_hello
+
+from keyless_gateway import limits
+from keyless_gateway.errors import Broken, Refusal, refusal
+from keyless_gateway.http.channel import Channel
+from keyless_gateway.http.exchange import Exchange
+from keyless_gateway.http.peer import Peer
+from keyless_gateway.http.refusals import refusal_response
+from keyless_gateway.http.requests import Destination
+from keyless_gateway.http.upstreams import Upstreams
+from keyless_gateway.layers.base import new_context
+from keyless_gateway.layers.http1 import Http1Server
+from keyless_gateway.layers.http2 import Http2Server
+from keyless_gateway.session import Session
+from keyless_gateway.streams import ByteStream
+from keyless_gateway.tls import TlsStream
+from keyless_policies.decide import Decision
+from keyless_policies.hosts import WEB_PORTS, canonical_host
+from keyless_policies.reasons import Reason
+
+_TLS_HANDSHAKE = 0x16
+_HTTP2_PREFACE = b"PRI * HTTP/2.0"
+_REQUEST_START = re.compile(rb"[\r\n]*[A-Za-z_-]{1,32} \S")
+_COULD_START_REQUEST = re.compile(rb"[\r\n]{0,8}(?:[A-Za-z_-]{1,32} ?)?")
+
+
+class Connection:
+    def __init__(self, session: Session, stream: ByteStream, host: str, port: int) -> None:
+        self._session = session
+        self._stream = stream
+        self._destination = Destination(host, port)
+
+    async def serve(self) -> None:
+        try:
+            received = await self._first_bytes()
+            if received and received[0] == _TLS_HANDSHAKE:
+                await self._accept_tls(received)
+                received = await self._first_bytes()
+            if received:
+                await self._serve_http(await self._request_start(received))
+        except Refusal as refused:
+            where = self._destination
+            self._session.record("tls" if where.tls else "tcp", where.host, where.port, refused.decision)
+
+    async def _first_bytes(self) -> bytes:
+        """Web connections are opened ahead of need. Elsewhere, silence means the server speaks first."""
+        where = self._destination
+        verdict = self._session.judge.decide_host(where.host, where.port)
+        patient = where.tls or (verdict.allowed and where.port in WEB_PORTS)
+        with trio.move_on_after(float("inf") if patient else limits.SILENT_CLIENT_SECONDS) as waiting:
+            try:
+                if data := await self._stream.receive():
+                    return data
+            except Broken:
+                pass
+        if not verdict.allowed:
+            raise Refusal(verdict)
+        if waiting.cancelled_caught:
+            raise self._not_http()
+        return b""
+
+    async def _request_start(self, received: bytes) -> bytes:
+        with trio.move_on_after(limits.SILENT_CLIENT_SECONDS):
+            while _COULD_START_REQUEST.fullmatch(received) or _HTTP2_PREFACE[:-1].startswith(received):
+                if not (data := await self._stream.receive()):
+                    break
+                received += data
+        if not _REQUEST_START.match(received):
+            raise self._not_http()
+        return received
+
+    def _not_http(self) -> Refusal:
+        where = self._destination
+        verdict = self._session.judge.decide_host(where.host, where.port)
+        if not verdict.allowed:
+            return Refusal(replace(verdict, message=f"{verdict.message} The connection was not HTTP."))
+        return refusal(Reason.NOT_HTTP, f"The connection to {where.host}:{where.port} is not HTTP.")
+
+    async def _accept_tls(self, received: bytes) -> None:
+        host = self._destination.host
+        self._destination = replace(self._destination, tls=True)
+        try:
+            with trio.fail_after(limits.HANDSHAKE_SECONDS):
+                while not (hello := parse_client_hello(received)):
+                    if len(received) > limits.HEAD_BYTES or not (data := await self._stream.receive()):
+                        raise ValueError
+                    received += data
+                self._destination = replace(self._destination, server_name=hello.sni)
+                # Issued for the name asked for, so that a mismatch is a refusal the client can read.
+                context = self._session.authority.server_context(canonical_host(hello.sni or host))
+                self._stream = TlsStream(self._stream, context, received=received)
+                await self._stream.handshake()
+        except (ssl.SSLError, Broken) as error:
+            message = (
+                f"A client gave up on TLS with {host} ({getattr(error, 'reason', None) or error}). "
+                "If it has a trust store of its own, point it at $SSL_CERT_FILE."
+            )
+            raise refusal(Reason.CLIENT_TLS, message) from None
+        except (ValueError, trio.TooSlowError):
+            raise refusal(Reason.CLIENT_TLS, f"A client sent no valid TLS handshake for {host}.") from None
+
+    async def _serve_http(self, received: bytes) -> None:
+        session, where = self._session, self._destination
+        http2 = received.startswith(_HTTP2_PREFACE)
+
+        def on_request(channel: Channel) -> None:
+            exchanges.start_soon(Exchange(session, where, channel, upstreams).run)
+
+        def on_malformed(decision: Decision) -> None:
+            session.record(
+                "http", where.host, where.port, decision, None if http2 else decision.reason.status
+            )
+            if not http2:
+                client.queue(assemble_response(refusal_response(decision, close=True)))  # type: ignore[no-untyped-call]
+
+        client = Peer(
+            self._stream, (Http2Server if http2 else Http1Server)(new_context()), on_request, on_malformed
+        )
+        async with trio.open_nursery() as connections:
+            upstreams = Upstreams(session, connections, offer_http2=http2)
+            async with trio.open_nursery() as exchanges:
+                await client.run(received)
+            upstreams.close()

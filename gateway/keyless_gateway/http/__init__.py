@@ -1,0 +1,1 @@
+"""Carries HTTP exchanges between a sandbox and its upstreams."""

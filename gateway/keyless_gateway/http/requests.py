@@ -1,0 +1,126 @@
+"""Checks that a request means one thing only, and gives it the form that its upstream speaks."""
+
+import re
+from dataclasses import dataclass
+
+from mitmproxy.http import Headers, Request
+
+from keyless_gateway import limits
+from keyless_gateway.errors import refusal
+from keyless_gateway.secrets.broker import Fields
+from keyless_policies.hosts import parse_authority
+from keyless_policies.reasons import Reason
+
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_TARGET = re.compile(rb"/[^\x00-\x20\x7f]*|\*")
+_LINE_BREAK = re.compile(rb"[\x00\r\n]")
+_LENGTH = re.compile(rb"0|[1-9][0-9]{0,18}")
+_METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a connection was made to, whatever its requests claim."""
+
+    host: str
+    port: int
+    tls: bool = False
+    server_name: str | None = None
+
+
+def check_request(request: Request, destination: Destination) -> None:
+    data = request.data
+    if data.method.upper() == b"CONNECT":
+        raise refusal(Reason.BAD_REQUEST, "The gateway is not a proxy: connect to the host directly.")
+    if not _TOKEN.fullmatch(data.method) or not _TARGET.fullmatch(data.path):
+        raise refusal(Reason.BAD_REQUEST, "The request's method or path has a character that HTTP forbids.")
+    if len(data.path.partition(b"?")[0]) > limits.PATH_BYTES:
+        raise refusal(Reason.LIMIT_REACHED, f"The path is over the limit of {limits.PATH_BYTES} bytes.")
+    check_fields(data.headers.fields)
+    lengths = _values(request, b"content-length")
+    if len(lengths) > 1 or not all(map(_LENGTH.fullmatch, lengths)):
+        raise refusal(Reason.BAD_REQUEST, "The request's Content-Length is not one plain number.")
+    _check_names(request, destination)
+
+
+def check_fields(fields: Fields) -> None:
+    for name, value in fields:
+        if not _TOKEN.fullmatch(name) or _LINE_BREAK.search(value):
+            raise refusal(
+                Reason.BAD_REQUEST, "A header has a line break or another character that HTTP forbids."
+            )
+
+
+def methods_of(request: Request) -> list[str]:
+    """The request's method, then any that a header asks the server to act on in its place."""
+    overrides = [value for name, value in request.headers.fields if name.lower() in _METHOD_OVERRIDES]
+    methods = list(
+        dict.fromkeys(method.decode("latin-1").upper() for method in (request.data.method, *overrides))
+    )
+    if len(methods) > 2:
+        raise refusal(Reason.BAD_REQUEST, "The request has method override headers that disagree.")
+    return methods
+
+
+def wants_websocket(request: Request) -> bool:
+    return request.is_http11 and request.headers.get("upgrade", "").lower() == "websocket"
+
+
+def for_upstream(request: Request, fields: Fields, *, http2: bool, has_body: bool) -> Request:
+    """A copy of the request with these headers. Its own stay as the sandbox sent them."""
+    data = request.data
+    headers, authority, version = Headers(fields), data.authority, data.http_version
+    # We answer Expect ourselves. A server that saw it might take an unwanted body for the next request.
+    headers.pop("expect", None)
+    if "upgrade" in headers and not wants_websocket(request):
+        for name in ("upgrade", "http2-settings", "connection"):
+            headers.pop(name, None)
+    if request.is_http2 and not http2:
+        if "host" not in headers:
+            headers.insert(0, "Host", authority)
+        if len(cookies := headers.get_all("cookie")) > 1:
+            headers["cookie"] = "; ".join(cookies)
+        if has_body and "content-length" not in headers:
+            headers["transfer-encoding"] = "chunked"
+        authority, version = b"", b"HTTP/1.1"
+    return Request(
+        data.host,
+        data.port,
+        data.method,
+        data.scheme,
+        authority,
+        data.path,
+        version,
+        headers,
+        None,
+        None,
+        0,
+        None,
+    )
+
+
+def _values(request: Request, header: bytes) -> list[bytes]:
+    return [value for name, value in request.headers.fields if name.lower() == header]
+
+
+def _check_names(request: Request, destination: Destination) -> None:
+    """A server picks the site by any of these, so each must name the host that was judged."""
+    hosts = _values(request, b"host")
+    if len(hosts) > 1:
+        raise refusal(Reason.HOST_MISMATCH, "The request has more than one Host header.")
+    claims = [claim.decode(errors="replace") for claim in (*hosts, *filter(None, [request.data.authority]))]
+    if not claims:
+        raise refusal(Reason.HOST_MISMATCH, "The request names no host: send a Host header.")
+    for claim in (*claims, *filter(None, [destination.server_name])):
+        try:
+            host, port = parse_authority(claim)
+        except ValueError:
+            host, port = "", None
+        # Some servers read only ASCII, and would not see the name that we do.
+        if host != destination.host or port not in (None, destination.port) or not claim.isascii():
+            message = (
+                f"The connection is to {destination.host}:{destination.port}, but it names {claim[:255]!r}."
+            )
+            raise refusal(Reason.HOST_MISMATCH, message)
+    if request.data.scheme not in (b"", b"https" if destination.tls else b"http"):
+        raise refusal(Reason.HOST_MISMATCH, "The request's scheme is not that of its connection.")

@@ -1,0 +1,1 @@
+"""Every override of mitmproxy's protocol layers. Each has a test that fails without it."""

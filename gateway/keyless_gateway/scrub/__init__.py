@@ -1,0 +1,1 @@
+"""Takes real values out of whatever comes back. No I/O."""

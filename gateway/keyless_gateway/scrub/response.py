@@ -1,0 +1,77 @@
+"""Scrubs one HTTP response, and keeps its framing true."""
+
+import re
+from collections.abc import Iterator
+
+from mitmproxy.http import Headers, Response
+
+from keyless_gateway.scrub import grpc
+from keyless_gateway.scrub.codings import Coding, coding_named, unscrubbable
+from keyless_gateway.scrub.scrubber import Scrubber, StreamScrubber
+
+_TEXT = re.compile(r"^text/|json|xml|javascript|yaml|x-www-form-urlencoded")
+_ABOUT_ENCODED_BYTES = ("content-md5", "content-digest", "repr-digest", "digest")
+
+
+class ResponseScrubber:
+    def __init__(self, scrubber: Scrubber, response: Response, *, has_body: bool) -> None:
+        """Rewrites the response's head. If its length is no longer known, Content-Length is gone."""
+        self._scrubber = scrubber
+        self._count = 0
+        self._coding: Coding | None = None
+        self._messages: grpc.Messages | None = None
+        self._started = False
+        headers = response.headers
+        response.data.reason = self._scrub(response.data.reason)
+        self.scrub_fields(headers)
+        content_type = headers.get("content-type", "").lower()
+        # In anything but text, a length may be written down where we cannot see it.
+        resizable = scrubber.changes_length and response.status_code != 206 and _TEXT.search(content_type)
+        self._body = StreamScrubber(scrubber, keep_length=not resizable)
+        if not has_body:
+            return
+        if headers.get("transfer-encoding", "chunked").lower() not in ("chunked", "identity"):
+            raise unscrubbable("it uses a transfer coding other than chunked")
+        self._coding = coding_named(headers.get("content-encoding", ""))
+        if self._coding and response.status_code == 206:
+            raise unscrubbable("it is a range of a compressed body")
+        encoding = headers.get("grpc-encoding") or headers.get("connect-content-encoding", "")
+        if grpc.is_framed(content_type):
+            self._messages = grpc.Messages(encoding)
+            self._body = StreamScrubber(scrubber, keep_length=True)
+        if self._coding or encoding:
+            for name in _ABOUT_ENCODED_BYTES:
+                headers.pop(name, None)
+        if self._coding or encoding or resizable:
+            headers.pop("content-length", None)
+
+    @property
+    def count(self) -> int:
+        return self._count + self._body.count
+
+    def scrub_fields(self, headers: Headers) -> None:
+        joined = b"\n".join(part for field in headers.fields for part in field)
+        if (clean := self._scrub(joined)) != joined:
+            parts = clean.split(b"\n")
+            headers.fields = tuple(zip(parts[::2], parts[1::2], strict=True))
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """The clean bytes, in pieces of bounded size. A piece may be empty."""
+        self._started = True
+        for plain in self._coding.decode(data) if self._coding else (data,):
+            for piece, ends_message in self._messages.feed(plain) if self._messages else ((plain, False),):
+                clean = self._body.feed(piece, ends_message=ends_message)
+                yield self._coding.encode(clean) if self._coding and clean else clean
+
+    def finish(self) -> bytes:
+        if (self._coding and not self._coding.complete) or (
+            self._messages and not self._messages.between_messages
+        ):
+            raise unscrubbable("its body ends too early")
+        clean = self._body.feed(b"", ends_message=True)
+        return self._coding.encode(clean, last=True) if self._coding and self._started else clean
+
+    def _scrub(self, text: bytes) -> bytes:
+        clean, count = self._scrubber.scrub(text)
+        self._count += count
+        return clean

@@ -1,0 +1,1 @@
+"""Real values: reading them, making their placeholders, and swapping one for the other."""

@@ -1,0 +1,121 @@
+"""Reads a secret's value from where the policy says it is. No error here quotes what was read."""
+
+import io
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+import trio
+from dotenv.parser import parse_stream
+from pydantic import SecretBytes
+
+from keyless_gateway import limits
+from keyless_gateway.errors import SecretError
+from keyless_policies.model import CommandSource, DotenvSource, EnvSource, FileSource, Secret
+
+_FILE_BYTES = limits.MIB
+
+
+async def read_secret(secret: Secret, environ: Mapping[str, str]) -> SecretBytes:
+    try:
+        match secret.source:
+            case EnvSource(variable):
+                place = f"the variable {variable}"
+                if variable not in environ:
+                    raise SecretError(f"{place} is not set. Export it, or give the secret a `from`")
+                text = environ[variable]
+            case FileSource(path):
+                place, text = (
+                    str(path),
+                    await trio.to_thread.run_sync(_read_text, path, abandon_on_cancel=True),
+                )
+            case DotenvSource(path, key):
+                content = await trio.to_thread.run_sync(_read_text, path, abandon_on_cancel=True)
+                place, text = f"{key} in {path}", _dotenv_value(content, path, key)
+            case CommandSource() as command:
+                place = f"the output of {command.argv[0]}"
+                text = _decode(await _run(command, environ), place)
+        return SecretBytes(_checked(text, place, secret))
+    except SecretError as error:
+        raise SecretError(f"secret {secret.name} ({secret.origin}): {error}") from None
+
+
+def _checked(text: str, place: str, secret: Secret) -> bytes:
+    text = text.strip()
+    if not text:
+        raise SecretError(f"{place} is empty")
+    if not text.isprintable():
+        raise SecretError(f"{place} has a line break or an invisible character inside: give the value alone")
+    value = text.encode()
+    if len(value) > limits.SECRET_BYTES:
+        raise SecretError(f"{place} is over the limit of {limits.SECRET_BYTES} bytes")
+    if secret.scrub and len(value) < limits.MIN_SCRUBBED_SECRET_BYTES:
+        raise SecretError(
+            f"{place} is under {limits.MIN_SCRUBBED_SECRET_BYTES} bytes, and replacing so short a value in "
+            "known text would give it away. Use a longer one, or set `scrub: false` on the secret"
+        )
+    return value
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return _decode(file.read(_FILE_BYTES + 1), str(path))
+    except OSError as error:
+        raise SecretError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _decode(content: bytes, place: str) -> str:
+    if len(content) > _FILE_BYTES:
+        raise SecretError(f"{place} is over the limit of {_FILE_BYTES} bytes")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SecretError(f"{place} is not UTF-8 text: save it as UTF-8") from None
+
+
+def _dotenv_value(content: str, path: Path, key: str) -> str:
+    bindings = list(parse_stream(io.StringIO(content)))
+    values = {binding.key: binding.value or "" for binding in bindings if binding.key}
+    if key in values:
+        return values[key]
+    if other_case := next((name for name in values if name.lower() == key.lower()), None):
+        raise SecretError(f"{path} has {other_case}, not {key}: rename it, or set `key: {other_case}`")
+    if broken := next((binding for binding in bindings if binding.error), None):
+        raise SecretError(f"{path} has no {key}, and its line {broken.original.line} is not KEY=value")
+    raise SecretError(f"{path} has no {key}: add it, or set `key` to the name it has there")
+
+
+async def _run(command: CommandSource, environ: Mapping[str, str]) -> bytes:
+    program = command.argv[0]
+    try:
+        process = await trio.lowlevel.open_process(
+            command.argv,
+            cwd=command.folder,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # it may print the value
+        )
+    except OSError as error:
+        hint = ". Give the program and each argument as separate list items" if " " in program else ""
+        raise SecretError(f"cannot run {program}: {error.strerror}{hint}") from None
+    assert process.stdout
+    output = b""
+    try:
+        with trio.fail_after(limits.SECRET_COMMAND_SECONDS):
+            while chunk := await process.stdout.receive_some():
+                if len(output := output + chunk) > _FILE_BYTES:
+                    return output
+            if code := await process.wait():
+                raise SecretError(f"{program} exited with {code}. Run it yourself to see why")
+    except trio.TooSlowError:
+        raise SecretError(
+            f"{program} did not finish in {limits.SECRET_COMMAND_SECONDS:.0f} seconds"
+        ) from None
+    finally:
+        process.kill()
+        with trio.CancelScope(shield=True):
+            await process.stdout.aclose()
+            await process.wait()
+    return output

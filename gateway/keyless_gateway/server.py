@@ -1,0 +1,70 @@
+"""Serves one sandbox over its wire."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+import trio
+
+from keyless_gateway import dns, limits
+from keyless_gateway.connection import Connection
+from keyless_gateway.errors import Broken, fault
+from keyless_gateway.session import Session
+from keyless_gateway.streams import ByteStream
+from keyless_policies.decide import deny
+from keyless_policies.reasons import Reason
+
+
+class Incoming(NamedTuple):
+    stream: ByteStream
+    address: str  # the one that the sandbox connected to
+    port: int
+
+
+class Query(NamedTuple):
+    message: bytes
+    reply: Callable[[bytes], Awaitable[None]]
+
+
+class Wire(Protocol):
+    """Everything that one sandbox sends. The wire is the sandbox's identity."""
+
+    async def accept(self) -> Incoming: ...
+
+    async def next_query(self) -> Query: ...
+
+
+async def serve(wire: Wire, session: Session) -> None:
+    """Runs until cancelled."""
+    slots = trio.CapacityLimiter(limits.CONNECTIONS)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_answer_queries, wire, session)
+        while True:
+            nursery.start_soon(_serve_connection, await wire.accept(), session, slots)
+
+
+async def _answer_queries(wire: Wire, session: Session) -> None:
+    while True:
+        query = await wire.next_query()
+        if reply := dns.answer(session, query.message):
+            await query.reply(reply)
+
+
+async def _serve_connection(incoming: Incoming, session: Session, slots: trio.CapacityLimiter) -> None:
+    stream, address, port = incoming
+    host = session.names.host_at(address)
+    try:
+        if not slots.available_tokens:
+            message = f"The sandbox already has {limits.CONNECTIONS} connections open."
+            session.record("tcp", host, port, deny(Reason.LIMIT_REACHED, message))
+            return
+        async with slots:
+            if port == dns.PORT:
+                await dns.serve_stream(session, stream)
+            else:
+                await Connection(session, stream, host, port).serve()
+    except Broken:
+        pass
+    except Exception as error:
+        session.record("tcp", host, port, fault(error))
+    finally:
+        stream.close()

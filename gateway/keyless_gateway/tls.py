@@ -1,0 +1,101 @@
+"""TLS over a byte stream."""
+
+import ssl
+from contextlib import suppress
+from functools import lru_cache
+
+from keyless_gateway.errors import Broken
+from keyless_gateway.streams import ByteStream
+
+_RECORD_BYTES = 16384
+
+
+@lru_cache(maxsize=16)
+def upstream_context(ca_pem: str | None, protocols: tuple[str, ...]) -> ssl.SSLContext:
+    # Not create_default_context: with SSLKEYLOGFILE set, that one writes out what decrypts real values.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.hostname_checks_common_name = False
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.set_alpn_protocols(protocols)
+    context.load_default_certs()
+    if ca_pem:
+        context.load_verify_locations(cadata=ca_pem)
+    return context
+
+
+class TlsStream:
+    """Unlike trio's SSLStream, this decrypts all the records of one read in one step."""
+
+    def __init__(
+        self,
+        inner: ByteStream,
+        context: ssl.SSLContext,
+        *,
+        server_name: str | None = None,
+        received: bytes = b"",
+    ) -> None:
+        self._inner = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming.write(received)
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        self._ended = False
+
+    @property
+    def protocol(self) -> str | None:
+        return self._tls.selected_alpn_protocol()
+
+    async def handshake(self) -> None:
+        """Raises ssl.SSLError or Broken."""
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                if not (data := await self._inner.receive()):
+                    raise Broken("the connection closed during the TLS handshake") from None
+                self._incoming.write(data)
+            else:
+                return await self._flush()
+
+    async def receive(self) -> bytes:
+        while not (plain := self._decrypt()) and not self._ended:
+            data = await self._inner.receive()
+            # Many peers close without close_notify. HTTP's own framing shows whether that cut anything.
+            self._ended = not data
+            self._incoming.write(data)
+        return plain
+
+    async def send(self, data: bytes) -> None:
+        try:
+            self._tls.write(data)
+        except ssl.SSLError as error:
+            raise Broken("the TLS connection failed") from error
+        await self._flush()
+
+    async def send_eof(self) -> None:
+        with suppress(ssl.SSLError):
+            self._tls.unwrap()
+        await self._flush()
+        await self._inner.send_eof()
+
+    def close(self, *, reset: bool = False) -> None:
+        self._inner.close(reset=reset)
+
+    def _decrypt(self) -> bytes:
+        records = []
+        try:
+            while self._incoming.pending and not self._ended:
+                records.append(record := self._tls.read(_RECORD_BYTES))
+                self._ended = not record
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self._ended = True
+        except ssl.SSLError as error:
+            raise Broken("the TLS connection failed") from error
+        return b"".join(records)
+
+    async def _flush(self) -> None:
+        if self._outgoing.pending:
+            await self._inner.send(self._outgoing.read())

@@ -1,0 +1,29 @@
+"""The command tree."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from keyless.cli import demo, image, log, policy, run
+from keyless.cli.console import Command, PassthroughCommand, group
+
+app = group("Run AI agents and other untrusted code in containers that never hold a real key.")
+app.command(cls=PassthroughCommand)(run.run)
+app.command(cls=Command)(log.log)
+app.command(cls=Command)(demo.demo)
+app.add_typer(policy.app, name="policy")
+app.add_typer(image.app, name="image")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"keyless {version('keyless')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass

@@ -1,0 +1,58 @@
+"""Our own words, which go to stderr, and the exit codes that go with failures."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from keyless.errors import EngineError, SandboxLost
+from keyless.text import printable
+from keyless_policies.errors import KeylessError
+
+NO, BAD_INPUT, ENGINE_FAILED, KEYLESS_FAILED = 1, 2, 3, 125
+
+
+def say(text: str) -> None:
+    with suppress(OSError):
+        sys.stderr.write("".join(f"keyless: {printable(line)}\n" for line in text.split("\n")))
+        sys.stderr.flush()
+
+
+class Command(TyperCommand):
+    """Shows a failure as a message and an exit code, never as a traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeylessError as error:
+            say(str(error))
+            raise typer.Exit(self.code_for(error)) from None
+
+    def code_for(self, error: KeylessError) -> int:
+        return ENGINE_FAILED if isinstance(error, EngineError | SandboxLost) else BAD_INPUT
+
+
+class PassthroughCommand(Command):
+    """Exits with its child's code, so that every failure of its own, bad usage too, is 125."""
+
+    allow_interspersed_args = False
+
+    def make_context(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().make_context(*args, **kwargs)
+        except Exception as error:
+            if getattr(error, "exit_code", None) == BAD_INPUT:
+                error.exit_code = KEYLESS_FAILED  # type: ignore[attr-defined]
+            raise
+
+    def code_for(self, error: KeylessError) -> int:
+        return KEYLESS_FAILED
+
+
+def group(help_text: str) -> typer.Typer:
+    # Typer's tracebacks can show local variables, and those may hold real values.
+    return typer.Typer(
+        help=help_text, no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False
+    )

@@ -1,0 +1,78 @@
+"""What a run says on stderr as it starts and ends."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from keyless.cli.console import say
+from keyless.sandbox.confinement import ROOT_CAPABILITIES
+from keyless.sandbox.live import LiveSandbox
+from keyless.sandbox.plan import Plan
+from keyless.sandbox.process import Exit
+from keyless.settings import Settings
+from keyless.text import counted, printable
+from keyless_gateway.audit.reader import read_rows
+from keyless_gateway.audit.summary import Summary
+from keyless_gateway.errors import AuditError
+
+_MOST_LINES = 6
+
+
+def announce_privileges(plan: Plan) -> None:
+    idle = "" if plan.configuration.settings.root else "; only root can use it"
+    for privilege in plan.privileges():
+        grant, origin = privilege["grant"], privilege["origin"]
+        if grant == "root":
+            say(f"running as root, with {', '.join(ROOT_CAPABILITIES)} (set by {origin})")
+        else:
+            say(f"granting the capability {grant} (set by {origin}){idle}")
+
+
+def explain_ending(ending: Exit, settings: Settings) -> None:
+    if ending.outcome == "timeout":
+        say(f"the command was ended after its time-out of {settings.timeout:g} s")
+    elif ending.oom_kills:
+        who = "the command" if ending.outcome == "oom" else "a process"
+        say(f"{who} ran out of memory at the limit of {settings.memory // 1024**2} MiB: raise --memory")
+
+
+def summarise(sandbox: LiveSandbox, *, quiet: bool) -> None:
+    log = sandbox.session.log
+    if log.failures:
+        say(
+            f"the audit log {log.path} could not take {counted(log.failures, 'record')}. "
+            "Whatever could not be recorded was refused. Is its disk full?"
+        )
+    if quiet:
+        return
+    try:
+        lines = list(summary_lines(Summary().add_all(read_rows(log.path))))
+    except AuditError as error:
+        lines = [str(error)]
+    for line in [*lines, f"log      keyless log {sandbox.run_id}"] if lines else ["no network traffic"]:
+        say(printable(line))
+
+
+def summary_lines(summary: Summary) -> Iterator[str]:
+    if summary.reached:
+        yield f"reached  {_listed(summary.reached)}"
+    for label, problems in (("refused", summary.refused), ("failed ", summary.failed)):
+        for (host, reason), count in problems.most_common(_MOST_LINES):
+            example = summary.examples.get((host, reason), {})
+            why = example.get("detail") or example.get("message") or example.get("error") or ""
+            yield f"{label}  {host} ({count}, {reason}): {why}"
+        if len(problems) > _MOST_LINES:
+            yield f"{label}  and {len(problems) - _MOST_LINES} more"
+    if summary.expected:
+        yield f"muted    {_listed(summary.expected)}: refused, as the policy expects"
+    for name in dict.fromkeys(name for name, _ in summary.secrets):
+        hosts = Counter({host: count for (each, host), count in summary.secrets.items() if each == name})
+        yield f"secret   {name} went to {_listed(hosts)}"
+    if summary.scrubbed:
+        yield f"scrubbed {counted(summary.scrubbed, 'real value')} out of responses"
+    for name, header in list(summary.unswapped)[:_MOST_LINES]:
+        yield f"note     {name} was not swapped in the {header} header: give it `headers: [{header}]`"
+
+
+def _listed(counts: Counter[str]) -> str:
+    shown = ", ".join(f"{name} ({count})" for name, count in counts.most_common(_MOST_LINES))
+    return shown + (f" and {len(counts) - _MOST_LINES} more" if len(counts) > _MOST_LINES else "")

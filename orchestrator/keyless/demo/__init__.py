@@ -1,0 +1,1 @@
+"""A tour of the promises, against an API that runs inside this process."""

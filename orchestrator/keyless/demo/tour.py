@@ -1,0 +1,72 @@
+"""The demo's steps. Every line of output comes from a real sandbox, and each claim is checked."""
+
+import secrets
+import tempfile
+from pathlib import Path
+
+import typer
+
+from keyless.cli.table import print_table
+from keyless.demo.api import HOST, serve_api
+from keyless.errors import EngineError
+from keyless.images.progress import Progress
+from keyless.sandbox.live import LiveSandbox, open_sandbox
+from keyless.sandbox.plan import Plan
+from keyless.settings import configure
+from keyless.text import printable
+from keyless_certs.authority import Authority
+from keyless_gateway.audit.reader import read_rows
+from keyless_policies.load import load_policy
+
+_POLICY = """\
+secrets:
+  DEMO_KEY:
+    to: [{host}]
+upstream:
+  connect_to: {{{host}: "127.0.0.1:{port}"}}
+  ca: ./demo-ca.pem
+"""
+_WITH_KEY = 'curl -sS -H "Authorization: Bearer $DEMO_KEY"'
+
+
+async def tour() -> None:
+    key, authority = f"sk-{secrets.token_hex(16)}", Authority()
+    seen: list[str] = []
+    with serve_api(key, authority, seen) as port, tempfile.TemporaryDirectory() as folder:
+        Path(folder, "demo-ca.pem").write_bytes(authority.pem)
+        (path := Path(folder, "demo.yaml")).write_text(text := _POLICY.format(host=HOST, port=port))
+        plan = Plan(load_policy(path), configure(), command=["keyless", "demo"], environ={"DEMO_KEY": key})
+        async with open_sandbox(plan, Progress()) as sandbox:
+            placeholder = sandbox.session.vault.placeholders["DEMO_KEY"].decode()
+            _heading("A local API wants a key that was just made up. The policy binds it to that one host.")
+            print("".join(f"  {line}\n" for line in text.splitlines()), end="")
+            _heading("1. The sandbox holds only a placeholder.")
+            await _show(sandbox, "echo $DEMO_KEY", placeholder, key)
+            _heading("2. It can use the key all the same: the gateway swaps it in on the way out.")
+            await _show(sandbox, f"{_WITH_KEY} https://{HOST}/whoami", "true", key)
+            _heading("3. When the API echoes the key, the gateway scrubs it on the way back.")
+            await _show(sandbox, f"{_WITH_KEY} https://{HOST}/echo", placeholder, key)
+            print(f"  (the API received the real key: {'yes' if seen[-1:] == [f'Bearer {key}'] else 'no'})")
+            _heading("4. Other hosts are refused, and so is sending the key to one.")
+            await _show(sandbox, "curl -sS https://other.example.test/", "not_allowed", key)
+            await _show(sandbox, f"{_WITH_KEY} https://thief.example.test/", "secret_misdirected", key)
+    _heading("5. All of it is on record: keyless log")
+    print_table(read_rows(sandbox.session.log.path))
+
+
+def _heading(text: str) -> None:
+    typer.secho(f"\n{text}", bold=True)
+
+
+async def _show(sandbox: LiveSandbox, script: str, expected: str, key: str) -> None:
+    output = bytearray()
+
+    async def collect(data: bytes) -> None:
+        output.extend(data)
+
+    typer.secho(f"  sandbox$ {script}", fg="cyan")
+    await sandbox.process(["sh", "-c", script], timeout=60).run(None, collect, collect)
+    text = output.decode(errors="replace")
+    print("".join(f"  {printable(line)}\n" for line in text.splitlines()), end="")
+    if expected not in text or key in text:
+        raise EngineError("the demo did not go as it should: the output above says where")

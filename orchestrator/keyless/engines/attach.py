@@ -1,0 +1,109 @@
+"""A container's standard streams.
+
+The SDK's own sockets can lose the first bytes of output to its response buffer, and they block a thread.
+"""
+
+import json
+import struct
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import h11
+import trio
+
+from keyless.errors import EngineError
+from keyless_gateway.errors import Broken
+from keyless_gateway.streams import ByteStream, SocketStream
+
+STDOUT, STDERR = 1, 2
+
+_FRAME = struct.Struct("!BxxxI")
+
+
+class Attachment:
+    def __init__(self, stream: ByteStream, received: bytes, *, tty: bool) -> None:
+        self._stream = stream
+        self._buffer = bytearray(received)
+        self._tty = tty
+
+    async def receive(self) -> tuple[int, bytes] | None:
+        """STDOUT or STDERR with some bytes from it, or None at the end."""
+        while True:
+            if self._tty and self._buffer:
+                return STDOUT, self._take(0, len(self._buffer))
+            if not self._tty and len(self._buffer) >= _FRAME.size:
+                source, length = _FRAME.unpack_from(self._buffer)
+                if len(self._buffer) >= _FRAME.size + length:
+                    return source, self._take(_FRAME.size, _FRAME.size + length)
+            try:
+                data = await self._stream.receive()
+            except Broken:
+                data = b""
+            if not data:
+                return None
+            self._buffer += data
+
+    async def send(self, data: bytes) -> None:
+        """Raises Broken once nothing reads it."""
+        await self._stream.send(data)
+
+    async def send_eof(self) -> None:
+        with suppress(Broken):
+            await self._stream.send_eof()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _take(self, start: int, end: int) -> bytes:
+        data = bytes(self._buffer[start:end])
+        del self._buffer[:end]
+        return data
+
+
+def socket_path(api: Any) -> str | None:
+    return getattr(getattr(api, "_custom_adapter", None), "socket_path", None)
+
+
+async def open_attachment(api: Any, path: str, body: object, *, tty: bool) -> Attachment:
+    stream = await _connect(api)
+    try:
+        content = json.dumps(body).encode() if body else b""
+        headers = {
+            "Host": "engine",
+            "Connection": "Upgrade",
+            "Upgrade": "tcp",
+            "Content-Type": "application/json",
+        }
+        headers["Content-Length"] = str(len(content))
+        http = h11.Connection(h11.CLIENT)
+        request = h11.Request(
+            method="POST", target=f"/v{api.api_version}{path}", headers=list(headers.items())
+        )
+        await stream.send(
+            b"".join(http.send(part) or b"" for part in (request, h11.Data(content), h11.EndOfMessage()))
+        )
+        while (event := http.next_event()) is h11.NEED_DATA:
+            http.receive_data(await stream.receive())
+        if not isinstance(event, h11.InformationalResponse):
+            raise EngineError(
+                f"the engine refused to attach: {http.trailing_data[0].decode(errors='replace')}"
+            )
+        return Attachment(stream, http.trailing_data[0], tty=tty)
+    except BaseException as error:
+        stream.close()
+        if isinstance(error, Broken | h11.ProtocolError):
+            raise EngineError("the engine stopped answering: is it running?") from error
+        raise
+
+
+async def _connect(api: Any) -> ByteStream:
+    path = socket_path(api)
+    if path is None:
+        raise EngineError(
+            f"the engine at {urlsplit(api.base_url).netloc} is remote, and keyless needs a local one"
+        )
+    try:
+        return SocketStream((await trio.open_unix_socket(path)).socket)
+    except OSError as error:
+        raise EngineError(f"the engine stopped answering ({error.strerror}): is it running?") from None

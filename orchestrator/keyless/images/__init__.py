@@ -1,0 +1,1 @@
+"""Builds and caches the images that sandboxes and sidecars run."""

@@ -1,0 +1,1 @@
+"""A running sandbox: its containers, its commands and its files."""

@@ -1,0 +1,101 @@
+"""The user, files and variables that make any image ready to be a sandbox."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+
+from keyless.engines import archives
+from keyless.engines.engine import Engine
+from keyless_certs import trust
+from keyless_policies.model import Policy, Rule
+
+UID = 10001
+HOME = "/home/sandbox"
+WORKSPACE = "/workspace"
+
+_GIT_CONFIG = "/etc/keyless/gitconfig"
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class User:
+    uid: int = UID
+    gid: int = UID
+
+    def __str__(self) -> str:
+        return f"{self.uid}:{self.gid}"
+
+
+ROOT = User(0, 0)
+
+
+def variables(image_env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        **trust.VARIABLES,
+        "HOME": HOME,
+        "PATH": f"{HOME}/.local/bin:{image_env.get('PATH', _USUAL_PATH)}",
+        "LANG": image_env.get("LANG", "C.UTF-8"),
+        "NPM_CONFIG_PREFIX": f"{HOME}/.local",
+        "GIT_CONFIG_SYSTEM": _GIT_CONFIG,
+    }
+
+
+async def furnish(engine: Engine, container: str, user: User, policy: Policy, authority_pem: bytes) -> None:
+    passwd = await archives.read_small_file(engine, container, "/etc/passwd")
+    group = await archives.read_small_file(engine, container, "/etc/group")
+    files = {
+        **trust.trust_files(authority_pem),
+        _GIT_CONFIG: git_config(policy).encode(),
+        "/etc/passwd": _with_entry(passwd, user.uid, f"{user.gid}::{HOME}:/bin/sh"),
+        "/etc/group": _with_entry(group, user.gid, ""),
+    }
+    folders = dict.fromkeys((HOME, WORKSPACE), (user.uid, user.gid))
+    await engine.call(engine.api.put_archive, container, "/", archives.pack(files, folders))
+
+
+def git_config(policy: Policy) -> str:
+    """Git reads no token from the environment, so a helper offers each secret's placeholder to its hosts."""
+    lines = [
+        "[user]\n\tname = keyless sandbox\n\temail = sandbox@keyless.invalid",
+        "[safe]\n\tdirectory = *",
+        "[include]\n\tpath = /etc/gitconfig",
+    ]
+    offers = {
+        (url, name): None
+        for name, secret in policy.secrets.items()
+        for rule in secret.to
+        for url in _urls(rule)
+    }
+    for url, name in sorted(offers, key=lambda offer: -offer[0].count("/")):
+        helper = f'!f() {{ printf "username=x-access-token\\npassword=%s\\n" "${name}"; }}; f'
+        lines.append(f"[credential {json.dumps(url)}]\n\thelper = {json.dumps(helper)}")
+    return "\n".join(lines) + "\n"
+
+
+def _urls(rule: Rule) -> list[str]:
+    """The URL prefixes, as git matches them, of the repositories that a rule can cover."""
+    pattern = rule.host
+    if pattern.network and pattern.network.num_addresses > 1:
+        return []
+    host = pattern.name or pattern.text.rsplit(":", 1)[0]
+    # In git, a star stands for one label.
+    hosts = ["*." * depth + host for depth in (1, 2, 3)] if pattern.below else [host]
+    ports = sorted((pattern.ports or {443}) - {80})
+    folders = {_repository_prefix(path.text) for path in rule.paths or ()} or {""}
+    return [
+        f"https://{host}:{port}{folder}" for host in hosts for port in ports for folder in sorted(folders)
+    ]
+
+
+def _repository_prefix(pattern: str) -> str:
+    fixed = takewhile(lambda part: part and "*" not in part and part != "info", pattern.split("/")[1:3])
+    return "".join(f"/{part}" for part in fixed)
+
+
+def _with_entry(table: bytes, number: int, rest: str) -> bytes:
+    rows = [line.split(b":") for line in table.splitlines()]
+    if any(row[2:3] == [b"%d" % number] for row in rows):
+        return table
+    name = "sandbox" if all(row[0] != b"sandbox" for row in rows) else f"sandbox{number}"
+    return b"".join(line + b"\n" for line in (*table.splitlines(), f"{name}:x:{number}:{rest}".encode()))

@@ -1,0 +1,1 @@
+"""How a sandbox's connections reach the gateway."""
