@@ -37,6 +37,7 @@ class Engine:
         def connect() -> tuple[docker.APIClient, dict[str, Any]]:
             api = docker.from_env(timeout=_CALL_SECONDS, max_pool_size=_THREADS).api
             api.trust_env = False  # a company proxy is not the way to the engine
+            _share_one_pool(api)
             return api, api.info()
 
         try:
@@ -78,15 +79,16 @@ class Engine:
         self, role: str, config: dict[str, Any], name: str | None = None
     ) -> AsyncIterator[str]:
         """A created container's id. It is removed on the way out, or by the watchdog if we are killed."""
-        labels = {**config.get("Labels", {}), ROLE_LABEL: role, **watchdog.owner_labels()}
         host = {"LogConfig": {"Type": "none"}, **config.get("HostConfig", {})}
-        config = {"Healthcheck": {"Test": ["NONE"]}, **config, "Labels": labels, "HostConfig": host}
-        created = await self.call(self.api.create_container_from_config, config, name)
-        try:
-            yield created["Id"]
-        finally:
-            with trio.CancelScope(shield=True):
-                await self.remove(created["Id"])
+        with watchdog.watched() as owner:
+            labels = {**config.get("Labels", {}), ROLE_LABEL: role, **owner}
+            config = {"Healthcheck": {"Test": ["NONE"]}, **config, "Labels": labels, "HostConfig": host}
+            created = await self.call(self.api.create_container_from_config, config, name)
+            try:
+                yield created["Id"]
+            finally:
+                with trio.CancelScope(shield=True):
+                    await self.remove(created["Id"])
 
     async def remove(self, container: str) -> None:
         with suppress(EngineError):  # if the engine is gone, so is the container
@@ -113,3 +115,10 @@ class Engine:
     @property
     def is_local(self) -> bool:
         return socket_path(self.api) is not None
+
+
+def _share_one_pool(api: Any) -> None:
+    """The SDK keeps a pool for each URL, so every container and exec would leave connections open."""
+    if adapter := getattr(api, "_custom_adapter", None):
+        pool_for = adapter.get_connection
+        adapter.get_connection = lambda url, proxies=None: pool_for(api.base_url)

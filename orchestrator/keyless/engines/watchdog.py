@@ -8,18 +8,30 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 OWNER_LABEL = "keyless.owner"
 
 
-def owner_labels() -> dict[str, str]:
-    return {OWNER_LABEL: _watched(os.getpid())[0]}
+@contextmanager
+def watched() -> Iterator[dict[str, str]]:
+    """The labels for a container that exists only within this block."""
+    owner, process = _watchdog(os.getpid())
+    _tell(process, b"+")
+    yield {OWNER_LABEL: owner}
+    _tell(process, b"-")  # not after an error, when the container may have been left
+
+
+def _tell(process: subprocess.Popen[bytes], sign: bytes) -> None:
+    assert process.stdin
+    with suppress(OSError):
+        os.write(process.stdin.fileno(), sign)
 
 
 @cache
-def _watched(pid: int) -> tuple[str, subprocess.Popen[bytes]]:
+def _watchdog(pid: int) -> tuple[str, subprocess.Popen[bytes]]:
     owner = f"{pid}-{os.urandom(8).hex()}"
     # It needs to find the engine, and none of the owner's secrets.
     kept = ("DOCKER_", "HOME", "PATH", "XDG_", "SSH_AUTH_SOCK", "PYTHON", "LD_LIBRARY_PATH")
@@ -39,7 +51,11 @@ def _watched(pid: int) -> tuple[str, subprocess.Popen[bytes]]:
 
 
 def _sweep_after_owner(owner: str) -> None:
-    sys.stdin.buffer.read()
+    containers = 0
+    while signs := os.read(0, 4096):
+        containers += signs.count(b"+") - signs.count(b"-")
+    if not containers:
+        return
     import docker
 
     api = docker.from_env().api

@@ -1,0 +1,106 @@
+import base64
+import json
+import string
+from urllib.parse import quote, quote_plus
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keyless_gateway.scrub.needle import Needle
+from keyless_gateway.scrub.scrubber import Scrubber, StreamScrubber
+from keyless_gateway.secrets.placeholders import make_placeholder
+
+TOKEN = string.ascii_letters + string.digits + "-_/+=."
+prefixes = st.sampled_from(["", "ghp_", "sk-", "1//"])
+
+
+@st.composite
+def keys(draw, alphabets=(TOKEN, TOKEN + ' "\\%~?>é')):
+    prefix, alphabet = draw(prefixes), draw(st.sampled_from(alphabets))
+    random = draw(st.randoms(use_true_random=True))
+    return prefix, prefix + "".join(random.choices(alphabet, k=draw(st.integers(12, 30))))
+
+
+def scrubber_for(prefix, key):
+    placeholder = (prefix.encode() + b"PlaceHolder" * 9)[: len(key.encode())]
+    return Scrubber([Needle(key.encode(), placeholder, prefix.encode())]), placeholder
+
+
+def streamed(scrubber, chunks, *, keep_length=False):
+    stream = StreamScrubber(scrubber, keep_length=keep_length)
+    return b"".join(map(stream.feed, chunks)) + stream.feed(b"", ends_message=True)
+
+
+def at_every_split(scrubber, data, **options):
+    splits = [[data[:at], data[at:]] for at in range(len(data) + 1)] + [[bytes([byte]) for byte in data]]
+    return {streamed(scrubber, chunks, **options) for chunks in splits}
+
+
+TEXT_FORMS = [
+    str,
+    quote,
+    quote_plus,
+    lambda key: "".join(c if c.isalnum() and c.isascii() else quote(c, safe="").lower() for c in key),
+    lambda key: json.dumps(key)[1:-1],
+    lambda key: json.dumps(key, ensure_ascii=False)[1:-1].replace("/", "\\/"),
+    lambda key: json.dumps(key)[1:-1].replace("+", "\\u002B").replace("=", "\\u003d"),
+]
+
+
+@settings(max_examples=200)
+@given(keys(), st.sampled_from(TEXT_FORMS), st.sampled_from(["", "x", "ghp_sk-", '{"a": "', "\n"]))
+def test_text_forms_become_the_placeholder_at_every_split(key, form, around):
+    scrubber, placeholder = scrubber_for(*key)
+    data = f"{around}{form(key[1])}{around}{form(key[1])}".encode()
+    assert at_every_split(scrubber, data) == {(around.encode() + placeholder) * 2}
+    assert {len(each) for each in at_every_split(scrubber, data, keep_length=True)} == {len(data)}
+
+
+@settings(max_examples=200)
+@given(keys(), st.binary(max_size=5), st.binary(max_size=5), st.sampled_from([None, b"-_"]))
+def test_base64_decodes_to_the_placeholder_at_every_alignment_and_split(key, before, after, alphabet):
+    scrubber, placeholder = scrubber_for(*key)
+    (clean,) = at_every_split(scrubber, base64.b64encode(before + key[1].encode() + after, alphabet))
+    assert base64.urlsafe_b64decode(clean) == before + placeholder + after
+
+
+@given(keys(), st.binary(max_size=60))
+def test_other_bytes_pass_unchanged(key, data):
+    data += key[1].encode()[:-2]
+    assert at_every_split(scrubber_for(*key)[0], data) == {data}
+
+
+@given(
+    keys((TOKEN,)), st.randoms(use_true_random=True), st.text(TOKEN + " \n", max_size=20), st.integers(1, 11)
+)
+def test_what_is_held_back_does_not_depend_on_the_secret(key, random, before, guessed):
+    prefix, real = key
+    other = prefix + "".join(random.choices(TOKEN, k=len(real) - len(prefix)))
+    guess = real[: len(prefix) + guessed].encode()
+    for probe in (guess, base64.b64encode(guess).rstrip(b"=")):
+        streams = [StreamScrubber(scrubber_for(prefix, each)[0], keep_length=False) for each in (real, other)]
+        assert len({stream.feed(before.encode() + probe) for stream in streams}) == 1
+
+
+@pytest.mark.parametrize("prefix", ["", "ghp_"])
+@pytest.mark.parametrize("event", [b"data: ghp_abc\n\n", b'{"text": "hello"}', b"token "])
+def test_a_finished_event_is_never_held_back(prefix, event):
+    scrubber, _ = scrubber_for(prefix, prefix + "made0up0key0123456")
+    assert StreamScrubber(scrubber, keep_length=False).feed(event) == event
+
+
+def test_a_value_that_starts_with_another_is_scrubbed_whole():
+    short, long = b"made-up-value-1", b"made-up-value-1-and-its-tail"
+    scrubber = Scrubber([Needle(short, b"S" * len(short)), Needle(long, b"L" * len(long))])
+    assert at_every_split(scrubber, long + b" " + short) == {b"L" * len(long) + b" " + b"S" * len(short)}
+
+
+def test_the_held_part_is_bounded():
+    stream = StreamScrubber(scrubber_for("", "made0up0key0123456")[0], keep_length=False)
+    assert len(stream.feed(b"a" * 100_000)) >= 100_000 - 6 * 18
+
+
+def test_placeholders_keep_the_prefix_and_length_and_differ():
+    made = {make_placeholder(b"ghp_", 40) for _ in range(50)}
+    assert (len(made), {(each[:4], len(each)) for each in made}) == (50, {(b"ghp_", 40)})
