@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# Tests start keyless hundreds of times, and each start would compile it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint
 

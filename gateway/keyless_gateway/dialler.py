@@ -32,6 +32,17 @@ async def dial(
         return await connect_to_any(network, addresses, request.port)
 
 
+def check_still_reachable(
+    before: Judge, now: Judge, request: Request, decision: Decision, address: Address | None
+) -> None:
+    """Raise the refusal, if a new policy would not have made the connection that an old one did."""
+    route = now.policy.upstream.route(request.host, request.port)
+    if route != before.policy.upstream.route(request.host, request.port):
+        raise refusal(Reason.UPSTREAM_FAILED, f"The policy changed the route to {request.host}.")
+    if address and not route and (denial := now.vet(request, decision, address)):
+        raise Refusal(denial)
+
+
 async def secure(stream: ByteStream, judge: Judge, request: Request, protocols: tuple[str, ...]) -> TlsStream:
     """Start TLS, verified for the request's host. On failure the stream is closed."""
     try:

@@ -1,15 +1,18 @@
 """All that the gateway holds for one sandbox. Sandboxes share none of it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from ipaddress import IPv4Network
 from itertools import count
+from typing import Protocol
+
+import trio
 
 from keyless_certs.authority import Authority
 from keyless_gateway import limits
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import refusal
+from keyless_gateway.errors import AuditError, refusal
 from keyless_gateway.names import DEFAULT_POOL, Names
 from keyless_gateway.network import Network, SystemNetwork
 from keyless_gateway.secrets.broker import Broker
@@ -17,6 +20,13 @@ from keyless_gateway.secrets.vault import Vault
 from keyless_policies.decide import Decision, Judge
 from keyless_policies.model import Policy
 from keyless_policies.reasons import Reason
+
+
+class Traffic(Protocol):
+    """A request or a tunnel that is open."""
+
+    def judge_again(self) -> None:
+        """End it, unless the policy now in force allows it."""
 
 
 class Session:
@@ -27,20 +37,37 @@ class Session:
         vault: Vault,
         log: AuditLog,
         *,
+        phase: str = "main",
         network: Network | None = None,
         address_pool: IPv4Network = DEFAULT_POOL,
     ) -> None:
         self.name = name
-        self.phase = "main"
+        self.phase = phase
         self.vault = vault
         self.log = log
         self.network = network or SystemNetwork()
         self.authority = Authority()
         self.names = Names(address_pool)
-        self.judge = Judge(policy)
+        self.judge = Judge(policy, phase)
         self.broker = Broker(vault, self.judge)
-        self.exchanges: set[object] = set()
+        self.exchanges: set[Traffic] = set()
+        self.last_active = trio.current_time()
         self._ids = count(1)
+        self._changing = trio.StrictFIFOLock()
+
+    async def set_policy(self, policy: Policy, environ: Mapping[str, str], phase: str | None = None) -> None:
+        """It applies to what is already open too. If a secret cannot be read, the old policy stays."""
+        async with self._changing:
+            await self.vault.load(policy.secrets.values(), environ)
+            self.phase = phase or self.phase
+            self.judge = Judge(policy, self.phase)
+            self.broker = Broker(self.vault, self.judge)
+            with suppress(
+                AuditError
+            ):  # nothing leaves while the log is full, and a tighter policy must apply
+                self.log.note("policy", phase=self.phase, **about_policy(policy))
+            for traffic in list(self.exchanges):
+                traffic.judge_again()
 
     def entry(self, kind: Kind, host: str, port: int | None) -> Entry:
         whose = {"id": next(self._ids), "sandbox": self.name, "phase": self.phase}
@@ -56,7 +83,7 @@ class Session:
         entry.end_if_possible()
 
     @contextmanager
-    def admit(self, exchange: object) -> Iterator[None]:
+    def admit(self, exchange: Traffic) -> Iterator[None]:
         if len(self.exchanges) >= limits.EXCHANGES:
             raise refusal(Reason.LIMIT_REACHED, f"The sandbox already has {limits.EXCHANGES} requests open.")
         self.exchanges.add(exchange)
@@ -64,3 +91,14 @@ class Session:
             yield
         finally:
             self.exchanges.remove(exchange)
+            self.last_active = trio.current_time()
+
+
+def about_policy(policy: Policy) -> dict[str, object]:
+    """What the log says of a policy."""
+    return {
+        "policy": policy.path and str(policy.path),
+        "files": {str(each.path): each.digest for each in policy.inputs},
+        "mode": policy.mode,
+        "secrets": list(policy.secrets),
+    }

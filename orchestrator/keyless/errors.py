@@ -21,3 +21,43 @@ class ExecError(KeylessError):
 
 class SandboxLost(KeylessError):
     """The sandbox's container is gone."""
+
+
+class SetupError(KeylessError):
+    """A set-up command failed."""
+
+
+class WorkspaceError(KeylessError):
+    """A folder cannot be mounted or copied, or doing so would undo a promise."""
+
+
+class NotAccepted(KeylessError):
+    """A sandbox could have changed this policy, and the user has not seen the difference."""
+
+
+class SandboxConflict(KeylessError):
+    """A sandbox with this id is running with another policy or other options."""
+
+
+class FileError(KeylessError, OSError):
+    """A file in the sandbox cannot be read, written or listed."""
+
+
+class FileNotFound(FileError, FileNotFoundError):
+    pass
+
+
+class PermissionDenied(FileError, PermissionError):
+    pass
+
+
+class IsADirectory(FileError, IsADirectoryError):
+    pass
+
+
+class NotADirectory(FileError, NotADirectoryError):
+    pass
+
+
+class FileTooLarge(FileError):
+    pass

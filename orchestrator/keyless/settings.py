@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import platformdirs
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError, create_model
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from keyless.errors import UsageError
@@ -49,8 +50,17 @@ class Settings(SandboxOptions):
         return self.state_dir / name
 
 
-class _Variables(BaseSettings, Settings):
-    model_config = SettingsConfigDict(env_prefix="KEYLESS_", env_ignore_empty=True, enable_decoding=False)
+NAMES = tuple(field.alias or name for name, field in Settings.model_fields.items())
+
+
+class _Prefixed(BaseSettings):
+    model_config = SettingsConfigDict(env_ignore_empty=True)
+
+
+@cache
+def _variables_model() -> type[BaseSettings]:
+    fields: dict[str, Any] = {f"of_{name}": (str, Field(alias=f"KEYLESS_{name.upper()}")) for name in NAMES}
+    return create_model("Variables", __base__=_Prefixed, **fields)
 
 
 @dataclass(frozen=True)
@@ -65,10 +75,10 @@ def config_file() -> Path:
 
 def configure(policy: Policy | None = None, flags: Mapping[str, Setting] | None = None) -> Configuration:
     """Flags win over the policy's `sandbox` section, that over variables, and those over the config file."""
-    variables = EnvSettingsSource(_Variables)()
+    variables = EnvSettingsSource(_variables_model())()
     layers = [
         _from_file(config_file()),
-        {name: Setting(value, f"KEYLESS_{name.upper()}") for name, value in variables.items()},
+        {name.removeprefix("KEYLESS_").lower(): Setting(value, name) for name, value in variables.items()},
         policy.sandbox if policy else {},
         flags or {},
     ]
@@ -86,7 +96,9 @@ def _from_file(path: Path) -> dict[str, Setting]:
     if not os.path.exists(path):  # noqa: PTH110 - Path's raises in a folder that we may not enter
         return {}
     data, source = yamlfile.parse(yamlfile.read_file(path, str(path)), str(path))
-    given = yamlfile.validate(Settings, data, source).model_dump(exclude_unset=True, by_alias=True)
+    given = yamlfile.validate(Settings, data, source, path.parent).model_dump(
+        exclude_unset=True, by_alias=True
+    )
     return {name: Setting(value, source.origin(name)) for name, value in given.items()}
 
 

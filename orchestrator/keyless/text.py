@@ -1,10 +1,20 @@
 """Makes text from a sandbox or a file safe to show."""
 
+import sys
+from contextlib import suppress
+
 
 def printable(text: object) -> str:
     """One line with no control or direction characters, so that it cannot steer a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    """Our own words, which go to stderr."""
+    with suppress(OSError):
+        sys.stderr.write("".join(f"keyless: {printable(line)}\n" for line in text.split("\n")))
+        sys.stderr.flush()
 
 
 def size(count: float) -> str:

@@ -71,13 +71,15 @@ class HostRules(NamedTuple):
     allow: tuple[Rule, ...]
     bindings: tuple[tuple[Secret, Rule], ...]
     bindings_allow: bool  # no allow rule names the host, so its secrets' rules stand in
-    scrubbed: bool  # some secret is bound to the host, on whichever port
     patterns: tuple[str, ...]
 
 
 class Judge:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, phase: str | None = None) -> None:
+        """With no phase, every secret counts."""
         self.policy = policy
+        self.phase = phase
+        self._bindings = [(s, rule) for s in policy.secrets.values() if s.usable_in(phase) for rule in s.to]
         self.rules_for = lru_cache(maxsize=256)(self._rules_for)
 
     def decide(self, request: Request) -> Decision:
@@ -133,7 +135,7 @@ class Judge:
                 return _denied_by(rule, host)
         for rule in matching(policy.allow):
             return Decision("allow", Reason.ALLOWED_BY_RULE, rule.origin)
-        for rule in matching(rule for secret in policy.secrets.values() for rule in secret.to):
+        for rule in matching(rule for _, rule in self._bindings):
             return Decision("allow", Reason.ALLOWED_BY_SECRET, rule.origin)
         if policy.mode == "public":
             return Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin)
@@ -142,13 +144,13 @@ class Judge:
     def _rules_for(self, host: str, port: int) -> HostRules:
         policy = self.policy
         named = [rule for rule in policy.allow if rule.host.matches_host(host)]
-        bound = [(s, rule) for s in policy.secrets.values() for rule in s.to if rule.host.matches_host(host)]
+        bound = [(secret, rule) for secret, rule in self._bindings if rule.host.matches_host(host)]
         denials = tuple(rule for rule in policy.deny if rule.host.matches(host, port))
         allowances = tuple(rule for rule in named if rule.host.matches_port(port))
         bindings = tuple((secret, rule) for secret, rule in bound if rule.host.matches_port(port))
         rules = (*denials, *allowances, *(rule for _, rule in bindings))
         patterns = tuple({path.text for rule in rules for path in rule.paths or ()})
-        return HostRules(denials, allowances, bindings, not named, bool(bound), patterns)
+        return HostRules(denials, allowances, bindings, not named, patterns)
 
     def _decide(self, request: Request, rules: HostRules, reading: Reading, path: str) -> Decision:
         if refusal := _denied(request, rules, reading, path):

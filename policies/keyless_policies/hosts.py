@@ -3,7 +3,7 @@
 import re
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Self
@@ -88,7 +88,7 @@ class HostPattern:
     below: bool
     network: IPv4Network | IPv6Network | None
     ports: frozenset[int] | None  # None: every port
-    text: str
+    text: str = field(compare=False)
 
     @classmethod
     def parse(cls, text: str, default_ports: frozenset[int] | None = WEB_PORTS) -> Self:

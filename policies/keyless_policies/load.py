@@ -1,5 +1,6 @@
 """Builds one policy from a file, the files that it uses, and flags. It reads no secret and runs nothing."""
 
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from keyless_policies.model import (
     DotenvSource,
     EnvSource,
     FileSource,
+    Input,
     Policy,
     Route,
     Rule,
@@ -49,6 +51,7 @@ class _Part:
     document: PolicyDocument
     source: yamlfile.Source
     folder: Path
+    inputs: tuple[Input, ...] = ()
 
     def resolve(self, path: str) -> Path:
         return self.folder / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
@@ -69,23 +72,31 @@ def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: 
     parts = [*own, *used.values()]
     with_mode = next((part for part in reversed(own) if "mode" in part.document.model_fields_set), None)
     options = top.document.sandbox.model_dump(exclude_unset=True, by_alias=True)
+    authorities, authority_inputs = _authorities(top)
     loaded = Policy(
         mode=with_mode.document.mode if with_mode else "allowlist",
         mode_origin=with_mode.source.origin("mode") if with_mode else None,
         allow=tuple(rule for part in parts for rule in _rules(part, part.document.allow, "allow")),
         deny=tuple(rule for part in parts for rule in _rules(part, part.document.deny, "deny")),
         secrets=_secrets(own, list(used.values())),
-        upstream=Upstream(_routes(top), _authorities(top)),
+        upstream=Upstream(_routes(top), authorities),
         sandbox={name: Setting(value, top.source.origin("sandbox", name)) for name, value in options.items()},
-        path=path,
+        path=path and path.absolute(),
+        inputs=(*(each for part in parts for each in part.inputs), *authority_inputs),
     )
     check_bindings(loaded)
     return loaded
 
 
 def _read(path: Path, name: str) -> _Part:
-    data, source = yamlfile.parse(yamlfile.read_file(path, name), name)
-    return _Part(yamlfile.validate(PolicyDocument, data, source), source, path.absolute().parent)
+    content, folder = yamlfile.read_file(path, name), path.absolute().parent
+    data, source = yamlfile.parse(content, name)
+    inputs = () if folder == PRESETS else (_input(path, content),)
+    return _Part(yamlfile.validate(PolicyDocument, data, source, folder), source, folder, inputs)
+
+
+def _input(path: Path, content: bytes) -> Input:
+    return Input(path.absolute(), hashlib.sha256(content).hexdigest())
 
 
 def _given(data: object, name: str) -> _Part:
@@ -205,6 +216,7 @@ def _secret(part: _Part, name: str, section: SecretSection) -> Secret:
         prefix=section.prefix,
         exclusive=section.exclusive,
         scrub=section.scrub,
+        phases=frozenset(section.phases) or None,
     )
 
 
@@ -235,16 +247,18 @@ def _routes(top: _Part) -> tuple[Route, ...]:
     return tuple(sorted(routes, key=lambda r: (r.host.below, -len(r.host.name or ""), r.host.ports is None)))
 
 
-def _authorities(top: _Part) -> str | None:
+def _authorities(top: _Part) -> tuple[str | None, list[Input]]:
     name = top.document.upstream.ca
     if not name:
-        return None
+        return None, []
     try:
-        certificates = x509.load_pem_x509_certificates(yamlfile.read_file(top.resolve(name), name))
+        content = yamlfile.read_file(top.resolve(name), name)
+        certificates = x509.load_pem_x509_certificates(content)
     except PolicyError as error:
         raise top.source.error(("upstream", "ca"), str(error)) from None
     except ValueError:
         problem = f"{name} holds no PEM certificate: convert it with `openssl x509 -inform der`"
         raise top.source.error(("upstream", "ca"), problem) from None
     # Written out again, so that a private key in the same file goes no further.
-    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates).decode()
+    pem = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates).decode()
+    return pem, [_input(top.resolve(name), content)]

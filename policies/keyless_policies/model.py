@@ -37,7 +37,7 @@ CREDENTIAL_HEADERS = frozenset(
 @dataclass(frozen=True)
 class Rule:
     host: HostPattern
-    origin: str  # "file:line", or the flag that made it
+    origin: str = field(compare=False)  # "file:line", or the flag that made it
     methods: frozenset[str] | None = None
     paths: tuple[PathPattern, ...] | None = None
     private: bool = False
@@ -86,11 +86,15 @@ class Secret:
     name: str
     source: Source
     to: tuple[Rule, ...]
-    origin: str
+    origin: str = field(compare=False)
     headers: frozenset[str] = CREDENTIAL_HEADERS
     prefix: str | None = None
     exclusive: bool = True
     scrub: bool = True
+    phases: frozenset[str] | None = None
+
+    def usable_in(self, phase: str | None) -> bool:
+        return phase is None or self.phases is None or phase in self.phases
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,14 @@ class Upstream:
 
 
 @dataclass(frozen=True)
+class Input:
+    """A file that a policy was read from, as it was then."""
+
+    path: Path
+    digest: str
+
+
+@dataclass(frozen=True)
 class Setting:
     value: object
     origin: str
@@ -126,3 +138,4 @@ class Policy:
     upstream: Upstream = Upstream()
     sandbox: Mapping[str, Setting] = field(default_factory=dict)
     path: Path | None = None
+    inputs: tuple[Input, ...] = ()

@@ -1,10 +1,12 @@
 """The options of a sandbox, as flags, settings and a policy's `sandbox` section all spell them."""
 
+import posixpath
+from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from keyless_policies.values import OneOrMany, Seconds, Section, Size, Trimmed, VariableName
+from keyless_policies.values import HostPath, OneOrMany, Seconds, Section, Size, Trimmed, VariableName
 
 # Any other capability could add an interface, reach the host or its files, or lift a limit.
 GRANTABLE_CAPABILITIES = frozenset(
@@ -29,7 +31,8 @@ GRANTABLE_CAPABILITIES = frozenset(
         "SYS_PTRACE",
     }
 )
-MIN_MEMORY = 16 * 1024**2
+WORKSPACE = "/workspace"
+MIN_SIZE = 16 * 1024**2
 
 
 def _capability(text: str) -> str:
@@ -42,8 +45,8 @@ def _capability(text: str) -> str:
     return name
 
 
-def _memory(size: int) -> int:
-    if 0 < size < MIN_MEMORY:
+def _room(size: int) -> int:
+    if 0 < size < MIN_SIZE:
         raise ValueError(f"{size} bytes is too little: give at least 16m, with its unit")
     return size
 
@@ -64,18 +67,60 @@ type Variables = Annotated[
 ]
 
 
+def _target(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} is not a path in the sandbox, ro or rw: write DIR[:/TARGET][:ro]")
+    return "/" + posixpath.normpath(text).lstrip("/")
+
+
+class Mount(Section):
+    source: HostPath
+    target: Annotated[str, AfterValidator(_target)] = WORKSPACE
+    read_only: bool = False
+
+
+def _mount(value: object) -> object:
+    if not isinstance(value, str | Path):
+        return value
+    source, *rest = str(value).split(":")
+    mode = rest.pop().strip().lower() if rest and rest[-1].strip().lower() in ("ro", "rw") else "rw"
+    if len(rest) > 1:
+        raise ValueError("write a mount as DIR[:/TARGET][:ro]")
+    return {"source": source, "target": rest[0].strip() if rest else WORKSPACE, "read_only": mode == "ro"}
+
+
 class SandboxOptions(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_as_flags(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        fields = {str(key).replace("-", "_"): each for key, each in value.items()}
+        if len(fields) < len(value):
+            raise ValueError("one option is given twice, with a hyphen and with an underscore")
+        return fields
+
     image: Trimmed | None = None
     """An image to use as it is, in place of the default."""
+    copy_in: HostPath | None = Field(default=None, alias="copy")
+    """A folder to copy into /workspace, with real values replaced by placeholders."""
+    copy_out: HostPath | None = None
+    """A folder that /workspace is copied to at the end."""
+    mount: OneOrMany[Annotated[Mount, BeforeValidator(_mount, str | Mount)]] = []
+    """Folders to share live, each as DIR[:TARGET][:ro]."""
+    setup: OneOrMany[str] = []
+    """Shell commands to run in the sandbox at each start."""
     env: Variables = {}
     """Variables to set in the sandbox."""
     timeout: Annotated[Seconds, Field(gt=0)] | None = None
     """Seconds after which the command is ended."""
+    idle_timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    """Seconds without activity after which the sandbox is stopped."""
     root: bool = False
     """Run as root, with CHOWN, DAC_OVERRIDE, FOWNER, SETUID and SETGID."""
     cap: OneOrMany[Annotated[str, AfterValidator(_capability)]] = []
     """Further capabilities to grant."""
-    memory: Annotated[Size, Field(ge=0), AfterValidator(_memory)] = 4 * 1024**3
+    memory: Annotated[Size, Field(ge=0), AfterValidator(_room)] = 4 * 1024**3
     """The memory limit. 0 turns it off."""
     swap: Annotated[Size, Field(ge=0)] | None = None
     """Swap on top of the memory limit. Defaults to as much again; 0 for none."""
@@ -83,3 +128,5 @@ class SandboxOptions(Section):
     """The CPU limit, or all the host has if that is fewer. 0 turns it off."""
     pids: Annotated[int, Field(ge=0)] = 1024
     """The limit on processes and threads. 0 turns it off."""
+    disk: Annotated[Size, Field(ge=0), AfterValidator(_room)] | None = None
+    """How much it may write. Defaults to 20g, or half of the free space if that is less. 0 turns it off."""

@@ -120,6 +120,8 @@ class SecretSection(Section):
     """The parts of a request in which the placeholder is swapped."""
     prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._/:-]{0,64}$")] | None = None
     """The public start of the value, which the placeholder keeps."""
+    phases: Annotated[OneOrMany[Annotated[str, Folded]], Field(min_length=1)] = []
+    """The phases in which it may be used. Left out: all, and in a trial the agent's."""
     exclusive: bool = True
     """The secret's hosts refuse credentials that are not placeholders."""
     scrub: bool = True

@@ -1,6 +1,8 @@
 """Field types that accept values as people write them."""
 
+import os
 import re
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import (
@@ -9,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     StringConstraints,
+    ValidationInfo,
     model_validator,
 )
 
@@ -41,11 +44,23 @@ def _variable_name(text: str) -> str:
     return text
 
 
+def _host_path(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context or Path.cwd()
+    return folder / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
+
+
+def _not_blank(value: object) -> object:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("the path is empty: write . for the current folder")
+    return value
+
+
 Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 type OneOrMany[T] = Annotated[list[T], BeforeValidator(_as_list)]
 type Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 type VariableName = Annotated[Trimmed, AfterValidator(_variable_name)]
+type HostPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_host_path)]
 type Size = Annotated[int, BeforeValidator(parse_size, int | str)]
 type Seconds = Annotated[
     float,

@@ -37,7 +37,8 @@ class Source:
         # A lone value may stand for a list of one, so its place has no index.
         known: Location = ()
         for part in location:
-            known = (*known, part) if (*known, part) in self.lines else known
+            spellings = [(*known, part), (*known, str(part).replace("_", "-"))]
+            known = next((each for each in spellings if each in self.lines), known)
         return self.lines.get(known)
 
     def origin(self, *location: str | int) -> str:
@@ -77,9 +78,10 @@ def parse(content: bytes, name: str) -> tuple[Any, Source]:
     return (None if root is None else _plain(root, (), source)), source
 
 
-def validate[T: BaseModel](model: type[T], data: object, source: Source) -> T:
+def validate[T: BaseModel](model: type[T], data: object, source: Source, folder: Path | None = None) -> T:
+    """Relative paths in the data start from the folder."""
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, context=folder)
     except ValidationError as error:
         problems = [f"{source.origin(*e['loc'])}: {explain(model, e)}" for e in error.errors()[:10]]
         raise PolicyError("\n".join(problems)) from None
@@ -92,7 +94,7 @@ def explain(model: type[BaseModel], error: ErrorDetails) -> str:
     match error["type"]:
         case "extra_forbidden":
             known = _keys_at(model, error["loc"][:-1])
-            guess = difflib.get_close_matches(key.lower().replace("_", "-"), known, n=1)
+            guess = difflib.get_close_matches(key.lower(), known, n=1)
             return f"unknown key {key}: " + (
                 f"did you mean {guess[0]}?" if guess else f"use {', '.join(known)}"
             )

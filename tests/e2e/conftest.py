@@ -9,6 +9,7 @@ import docker
 import pytest
 import trio
 
+from keyless import Sandbox
 from tests.support import toolbox
 from tests.support.api import running_api
 from tests.support.cli import KEYLESS, keyless
@@ -56,6 +57,12 @@ def shell(policy):
         )
 
     return shell
+
+
+@pytest.fixture
+def box(policy):
+    with Sandbox(policy, environ={"TOKEN": KEY}) as box:
+        yield box
 
 
 class Owner(subprocess.Popen):

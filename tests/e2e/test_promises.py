@@ -13,13 +13,9 @@ import pytest
 import trio
 import trustme
 
+from keyless import AsyncSandbox
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError
-from keyless.images.progress import Progress
-from keyless.sandbox import live
-from keyless.sandbox.plan import Plan
-from keyless.settings import configure
-from keyless_policies.load import load_policy
 from tests.support import pki
 from tests.support.api import running_api
 from tests.support.cli import keyless, last_rows
@@ -147,8 +143,7 @@ async def test_a_sidecar_that_is_not_confined_stops_the_start(sabotage, engine, 
     monkeypatch.setattr(Engine, "container", container)
     try:
         with pytest.raises(EngineError, match="a network interface" if sabotage == "network" else "vsock"):
-            async with live.open_sandbox(Plan(load_policy(), configure()), Progress()):
-                pass
+            await AsyncSandbox().start()
     finally:
         engine.remove_network(network)
 
@@ -208,17 +203,12 @@ async def test_errors_deny(api, monkeypatch):
         raise RuntimeError(KEY)
 
     async def run(script):
-        async def collect(data):
-            output.extend(data)
-
-        output = bytearray()
-        ending = await sandbox.process(["sh", "-c", script]).run(None, collect, collect)
-        return ending.code, output.decode()
+        result = await box.exec(script)
+        return result.exit_code, (result.stdout + result.stderr).decode()
 
     policy = api.policy({"secrets": {"TOKEN": {"to": "*.example.test"}}})
-    plan = Plan(load_policy(policy), configure(), environ={"TOKEN": KEY})
-    async with live.open_sandbox(plan, Progress()) as sandbox:
-        log = sandbox.session.log.path
+    async with AsyncSandbox(policy, environ={"TOKEN": KEY}) as box:
+        log = box.audit_log
         # connect_to needs no vetting, so that step is left to the gateway's own tests.
         for number, step in enumerate(s for s in BEFORE_SENDING + AFTER_SENDING if not s.endswith(".vet")):
             requests, faults = len(api.seen), log.read_text().count("internal_error")

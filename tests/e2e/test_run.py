@@ -10,13 +10,9 @@ import termios
 import pytest
 import trio
 
-from keyless import runs
-from keyless.images.progress import Progress
-from keyless.sandbox.live import open_sandbox
-from keyless.sandbox.plan import Plan
+from keyless import AsyncSandbox, runs
 from keyless.settings import configure
 from keyless_certs import trust
-from keyless_policies.load import load_policy
 from tests.support.cli import KEYLESS, json_lines, keyless
 
 STATUS = "awk '/^(CapEff|CapBnd|NoNewPrivs|Seccomp):/ {print $2}' /proc/self/status"
@@ -88,18 +84,12 @@ def test_a_missing_command_exits_with_127():
 async def test_a_slow_reader_loses_no_output():
     # At some size, a command exits with the end of its output still outside the engine's buffers.
     async def read_late(size):
-        async def count(data):
-            if not received[size]:
-                await trio.sleep(7)
-            received[size] += len(data)
-
-        await sandbox.process(["head", "-c", str(size), "/dev/zero"]).run(None, count, count)
+        async with box.stream(["head", "-c", str(size), "/dev/zero"]) as stream:
+            await trio.sleep(7)
+            received[size] = sum([len(output.data) async for output in stream])
 
     received = dict.fromkeys(range(1_400_000, 2_300_000, 40_000), 0)
-    async with (
-        open_sandbox(Plan(load_policy(), configure()), Progress()) as sandbox,
-        trio.open_nursery() as nursery,
-    ):
+    async with AsyncSandbox() as box, trio.open_nursery() as nursery:
         for size in received:
             nursery.start_soon(read_late, size)
     assert list(received) == list(received.values())

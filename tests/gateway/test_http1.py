@@ -207,7 +207,7 @@ async def test_a_client_that_leaves_ends_its_upstream_request():
         await client.send(f"GET / HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode())
         await closed.wait()
         row = await bench.row()
-        assert (row["status"], "sandbox's side" in row["error"]) == (None, True)
+        assert (row["status"], "cut short" in row["error"]) == (None, True)
 
 
 @pytest.mark.parametrize(("method", "status"), [("GET", 200), ("POST", 502)])

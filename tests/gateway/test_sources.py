@@ -12,7 +12,8 @@ from tests.support.pki import KEY
 async def opened(source=None, environ=None, **settings):
     secret = {"to": ["a.test"], **({"from": source} if source else {}), **settings}
     policy = load_policy({"secrets": {"TOKEN": secret}})
-    return await Vault.open(policy.secrets.values(), {"PATH": os.defpath, **(environ or {})})
+    await (vault := Vault()).load(policy.secrets.values(), {"PATH": os.defpath, **(environ or {})})
+    return vault
 
 
 def value(vault):
@@ -80,7 +81,7 @@ async def test_a_failing_command_is_named_and_never_quoted(command, words, monke
 async def test_every_missing_secret_is_named_at_once():
     policy = load_policy({"secrets": {name: {"to": "a.test"} for name in ("ONE", "TWO")}})
     with pytest.raises(SecretError, match=r"ONE is not set.*\n.*TWO is empty"):
-        await Vault.open(policy.secrets.values(), {"TWO": ""})
+        await Vault().load(policy.secrets.values(), {"TWO": ""})
 
 
 async def test_a_placeholder_shows_only_a_public_prefix_and_the_vault_prints_nothing():

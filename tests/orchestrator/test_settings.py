@@ -39,7 +39,9 @@ def test_a_bad_variable_is_named(monkeypatch):
     [("Memory", "--memory 0"), ("PidsLimit", "--pids 0"), ("NetworkMode", "did not confine")],
 )
 def test_what_the_engine_did_not_apply_stops_the_start(dropped, words):
-    wanted = confinement.sandbox_config(configure().settings, "image", "sidecar", {"NCPU": 1})["HostConfig"]
+    wanted = confinement.sandbox_config(configure().settings, "image", "sidecar", {"NCPU": 1}, 0)[
+        "HostConfig"
+    ]
     assert wanted["NanoCpus"] == 10**9
     confinement.check_applied(wanted, wanted)
     with pytest.raises(EngineError, match=words):

@@ -27,7 +27,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
 def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def load(text, flags=Flags(), **others):  # noqa: B008
+    def load(text, flags=Flags(), **others):
         for name, content in {"p": text, **others}.items():
             Path(f"{name}.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
         return load_policy("p.yaml", flags)

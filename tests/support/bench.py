@@ -163,7 +163,7 @@ async def gateway(policy=BOUND, *, key=KEY, environ=None):
         async with trio.open_nursery() as nursery:
             bench = Bench(nursery, Path(folder))
             loaded = bench.policy(policy)
-            vault = await Vault.open(
+            await (vault := Vault()).load(
                 loaded.secrets.values(), {"PATH": os.defpath, "TOKEN": key, **(environ or {})}
             )
             with closing(AuditLog(Path(folder, "audit.jsonl"), {})) as log:

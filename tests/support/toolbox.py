@@ -14,7 +14,7 @@ CLIENTS = recipes.apt_step(
     "test-clients",
     "the tests' clients",
     """
-    apt_install default-jdk-headless
+    apt_install adduser default-jdk-headless
     pip install --quiet --no-cache-dir --root-user-action=ignore requests httpx uv websockets
     """,
 )

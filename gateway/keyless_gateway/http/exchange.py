@@ -6,7 +6,7 @@ from dataclasses import replace
 import trio
 from h2.errors import ErrorCodes
 
-from keyless_gateway import limits
+from keyless_gateway import dialler, limits
 from keyless_gateway.errors import AuditError, Broken, Refusal, SecretError, fault, refusal, ungrouped
 from keyless_gateway.http import requests
 from keyless_gateway.http.channel import Channel
@@ -15,6 +15,7 @@ from keyless_gateway.http.relay import Relay
 from keyless_gateway.http.upstreams import Upstreams
 from keyless_gateway.secrets.broker import Carried
 from keyless_gateway.session import Session
+from keyless_policies.addresses import Address
 from keyless_policies.decide import Decision, Request, deny
 from keyless_policies.reasons import Reason
 
@@ -31,7 +32,10 @@ class Exchange:
         self._upstreams = upstreams
         self._upstream: Channel | None = None
         self._scope = trio.CancelScope()
-        self._sent = self._stopped = False
+        self._sent = self._stopped = self._scrubbed = False
+        self._revoked: Refusal | None = None
+        self._first_judge = session.judge
+        self._address: Address | None = None
         head = client.request
         method, path = (text.decode(errors="surrogateescape") for text in (head.data.method, head.data.path))
         self._request = Request(destination.host, destination.port, method, path, destination.tls)
@@ -48,22 +52,37 @@ class Exchange:
             finally:
                 self._release_upstream()
                 if not (client.sent_all or client.switched or self._stopped):
-                    self._entry.set(
-                        error=f"The sandbox's side ended first: {client.failure or 'it stopped'}."
-                    )
+                    self._entry.set(error=f"It was cut short: {client.failure or 'the sandbox stopped'}.")
                 self._entry.end_if_possible()
             if client.sent_all and not client.received_all:
                 await self._discard_upload()
         finally:
             client.release(ErrorCodes.NO_ERROR if client.sent_all else ErrorCodes.INTERNAL_ERROR)
 
+    def judge_again(self) -> None:
+        try:
+            self._check_still_allowed()
+        except Exception as error:
+            self._revoked = error if isinstance(error, Refusal) else Refusal(fault(error))
+            self._scope.cancel()
+
+    def _check_still_allowed(self) -> None:
+        session = self._session
+        request, decision, _ = self._judge()
+        dialler.check_still_reachable(self._first_judge, session.judge, request, decision, self._address)
+        if self._sent and not self._scrubbed and session.vault.is_bound(request.host):
+            raise refusal(Reason.UNSCRUBBABLE, f"A secret was bound to {request.host} after this began.")
+
     async def _attempt(self) -> None:
         try:
             try:
                 with ungrouped(), self._session.admit(self):
+                    self._first_judge = self._session.judge
                     request, decision, carried = self._judge()
                     with self._scope:
                         await self._forward(request, decision, carried)
+                    if self._revoked:
+                        raise self._revoked
             except AuditError:
                 message = (
                     "The audit log cannot be written, so nothing may leave. Free space on the host's disk."
@@ -119,14 +138,15 @@ class Exchange:
 
     async def _relay(self, upstream: Channel, request: Request, carried: Carried) -> None:
         session, client = self._session, self._client
-        self._upstream = upstream
+        self._upstream, self._address = upstream, self._upstreams.address_of(upstream)
+        if session.judge is not self._first_judge:  # it changed while we dialled
+            self._check_still_allowed()
         fields = session.broker.swap(client.request.headers.fields, carried)
         http2 = upstream.peer.layer.multiplexed
         head = requests.for_upstream(client.request, fields, http2=http2, has_body=client.has_body)
-        scrubbed = session.judge.rules_for(request.host, request.port).scrubbed
-        self._sent = True
+        self._sent, self._scrubbed = True, session.vault.is_bound(request.host)
         relay = Relay(
-            client, upstream, self._entry, session.vault.scrubber if scrubbed else None, request.host
+            client, upstream, self._entry, session.vault.scrubber if self._scrubbed else None, request.host
         )
         await relay.run(head)
 

@@ -51,6 +51,9 @@ class Upstreams:
             self._nursery.start_soon(self._run, peer)
             return peer.open_channel()
 
+    def address_of(self, channel: Channel) -> Address | None:
+        return self._peers[channel.peer][1] if channel.peer in self._peers else None
+
     def prune(self) -> None:
         idle = [peer for peer in self._peers if not peer.channels and not peer.closing]
         for peer in idle[: -limits.IDLE_UPSTREAMS_PER_CONNECTION]:

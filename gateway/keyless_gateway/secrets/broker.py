@@ -34,8 +34,8 @@ class Broker:
     def __init__(self, vault: Vault, judge: Judge) -> None:
         self._vault = vault
         self._judge = judge
-        self._secrets = judge.policy.secrets
-        self._names = {text: name for name, text in vault.placeholders.items() if name in self._secrets}
+        self._secrets = vault.secrets
+        self._names = {text: name for name, text in vault.placeholders.items()}
         self._placeholder = re.compile(b"|".join(map(re.escape, self._names)) or b"(?!)")
 
     def find(self, fields: Fields) -> Carried:
@@ -59,6 +59,7 @@ class Broker:
             raise Refusal(decision)
         bound = [secret for secret, _ in self._judge.rules_for(request.host, request.port).bindings]
         for name in carried.names:
+            self._check_in_force(self._secrets[name], request)
             _check_destination(self._secrets[name], request, bound)
         if not decision.allowed:
             raise Refusal(decision)
@@ -84,6 +85,12 @@ class Broker:
             swapped[position] = (header, value)
         return tuple(swapped)
 
+    def _check_in_force(self, secret: Secret, request: Request) -> None:
+        judge = self._judge
+        if secret.name not in judge.policy.secrets or not secret.usable_in(judge.phase):
+            message = f"{request} carries {secret.name}, which is not offered in the {judge.phase} phase."
+            raise refusal(Reason.NOT_ALLOWED, message, secret.origin)
+
 
 def _basic_credentials(value: bytes) -> bytes:
     basic = _BASIC.fullmatch(value)
@@ -94,7 +101,7 @@ def _basic_credentials(value: bytes) -> bytes:
 
 
 def _check_destination(secret: Secret, request: Request, bound: list[Secret]) -> None:
-    if not any(secret is other for other in bound):
+    if not any(secret.name == other.name for other in bound):
         hosts = ", ".join(dict.fromkeys(rule.host.text for rule in secret.to))
         message = f"{request} carries {secret.name}, which may go only to {hosts}."
         raise refusal(Reason.SECRET_MISDIRECTED, message, secret.origin)

@@ -49,6 +49,8 @@ def _checked(text: str, place: str, secret: Secret) -> bytes:
     value = text.encode()
     if len(value) > limits.SECRET_BYTES:
         raise SecretError(f"{place} is over the limit of {limits.SECRET_BYTES} bytes")
+    if text in (secret.prefix or ""):
+        raise SecretError("`prefix` holds the whole value: shorten it")
     if secret.scrub and len(value) < limits.MIN_SCRUBBED_SECRET_BYTES:
         raise SecretError(
             f"{place} is under {limits.MIN_SCRUBBED_SECRET_BYTES} bytes, and replacing so short a value in "

@@ -5,11 +5,15 @@ from typing import Annotated
 
 import typer
 
-from keyless.cli import demo, image, log, policy, run
-from keyless.cli.console import Command, PassthroughCommand, group
+from keyless.cli import demo, image, log, named, policy, run
+from keyless.cli.console import Command, ExecCommand, RunCommand, group
 
 app = group("Run AI agents and other untrusted code in containers that never hold a real key.")
-app.command(cls=PassthroughCommand)(run.run)
+app.command(cls=RunCommand)(run.run)
+app.command(cls=Command)(named.up)
+app.command("exec", cls=ExecCommand)(named.exec_)
+for command in (named.cp, named.ps, named.stop, named.rm, named.gc):
+    app.command(cls=Command)(command)
 app.command(cls=Command)(log.log)
 app.command(cls=Command)(demo.demo)
 app.add_typer(policy.app, name="policy")

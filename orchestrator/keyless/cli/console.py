@@ -1,23 +1,25 @@
-"""Our own words, which go to stderr, and the exit codes that go with failures."""
+"""The messages and exit codes that go with failures."""
 
-import sys
-from contextlib import suppress
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from keyless.errors import EngineError, SandboxLost
-from keyless.text import printable
+from keyless.text import say
 from keyless_policies.errors import KeylessError
 
 NO, BAD_INPUT, ENGINE_FAILED, KEYLESS_FAILED = 1, 2, 3, 125
 
 
-def say(text: str) -> None:
-    with suppress(OSError):
-        sys.stderr.write("".join(f"keyless: {printable(line)}\n" for line in text.split("\n")))
-        sys.stderr.flush()
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object per line.")]
+
+
+def run_async[T, *Arguments](work: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
+    import trio
+
+    return trio.run(work, *arguments)
 
 
 class Command(TyperCommand):
@@ -34,10 +36,8 @@ class Command(TyperCommand):
         return ENGINE_FAILED if isinstance(error, EngineError | SandboxLost) else BAD_INPUT
 
 
-class PassthroughCommand(Command):
+class ExecCommand(Command):
     """Exits with its child's code, so that every failure of its own, bad usage too, is 125."""
-
-    allow_interspersed_args = False
 
     def make_context(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -49,6 +49,10 @@ class PassthroughCommand(Command):
 
     def code_for(self, error: KeylessError) -> int:
         return KEYLESS_FAILED
+
+
+class RunCommand(ExecCommand):
+    allow_interspersed_args = False
 
 
 def group(help_text: str) -> typer.Typer:

@@ -1,6 +1,7 @@
 """The options that describe a sandbox, and how they become a plan."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,50 +10,59 @@ import typer
 if TYPE_CHECKING:
     from keyless.sandbox.plan import Plan
 
-
-def _option(panel: str, help_text: str, metavar: str | None, *names: str) -> Any:
-    return typer.Option(*names, help=help_text, metavar=metavar, rich_help_panel=panel, show_default=False)
+_ONE, _MANY = str | None, list[str] | None
 
 
-PolicyFile = Annotated[
-    Path | None, _option("Policy", "The policy file. None is found by itself.", "FILE", "-p", "--policy")
-]
-Use = Annotated[list[str] | None, _option("Policy", "Add a preset or another policy file.", "PRESET")]
-Allow = Annotated[list[str] | None, _option("Policy", "Allow a host.", "HOST")]
-Secret = Annotated[
-    list[str] | None, _option("Policy", "Broker the variable NAME toward these hosts.", "NAME=HOST,...")
-]
-Mode = Annotated[str | None, _option("Policy", "allowlist (the default), public or none.", "MODE", "--mode")]
-Image = Annotated[str | None, _option("Image", "Use this image as it is.", "IMAGE", "--image")]
-Env = Annotated[list[str] | None, _option("Process", "Set a variable in the sandbox.", "K=V", "-e", "--env")]
-Timeout = Annotated[
-    str | None, _option("Process", "End the command after this long, with code 124.", "SECONDS")
-]
-Root = Annotated[
-    bool | None, _option("Process", "Run as root, with five capabilities.", None, "--root/--no-root")
-]
-Cap = Annotated[list[str] | None, _option("Process", "Grant a capability.", "NAME")]
-Memory = Annotated[str | None, _option("Limits", "Memory. Default: 4g.", "SIZE")]
-Swap = Annotated[str | None, _option("Limits", "Swap; 0 for none. Default: as much as memory.", "SIZE")]
-Cpus = Annotated[str | None, _option("Limits", "CPUs. Default: 2.", "N")]
-Pids = Annotated[str | None, _option("Limits", "Processes and threads. Default: 1024.", "N")]
-Audit = Annotated[Path | None, _option("Other", "Write the audit log to this new file.", "FILE")]
-Quiet = Annotated[bool, _option("Other", "Print no progress and no summary.", None, "-q", "--quiet")]
+def _option(kind: Any, panel: str, help_text: str, metavar: str | None, *names: str) -> Any:
+    option = typer.Option(*names, help=help_text, metavar=metavar, rich_help_panel=panel, show_default=False)
+    return Annotated[kind, option]
 
 
-def plan_from(given: Mapping[str, Any]) -> "Plan":
-    """A plan from a command's parameters, by their names."""
-    from keyless.sandbox.plan import Plan
-    from keyless.settings import Settings, configure
-    from keyless_policies.load import Flags, load_policy
-    from keyless_policies.model import Setting
+OPTIONS = {
+    "policy": _option(
+        Path | None, "Policy", "The policy file. None is found by itself.", "FILE", "-p", "--policy"
+    ),
+    "use": _option(_MANY, "Policy", "Add a preset or another policy file.", "PRESET"),
+    "allow": _option(_MANY, "Policy", "Allow a host.", "HOST"),
+    "secret": _option(_MANY, "Policy", "Broker the variable NAME toward these hosts.", "NAME=HOST,..."),
+    "mode": _option(_ONE, "Policy", "allowlist (the default), public or none.", "MODE", "--mode"),
+    "image": _option(_ONE, "Image", "Use this image as it is.", "IMAGE", "--image"),
+    "copy": _option(_ONE, "Files", "Copy a folder into /workspace.", "DIR"),
+    "copy_out": _option(_ONE, "Files", "Copy /workspace to a folder at the end.", "DIR"),
+    "mount": _option(_MANY, "Files", "Share a folder live, at /workspace by default.", "DIR[:TARGET][:ro]"),
+    "env": _option(_MANY, "Process", "Set a variable in the sandbox.", "K=V", "-e", "--env"),
+    "setup": _option(_MANY, "Process", "Run a shell command first.", "CMD"),
+    "timeout": _option(_ONE, "Process", "End a command after this long, with code 124.", "SECONDS"),
+    "root": _option(bool | None, "Process", "Run as root, with five capabilities.", None, "--root/--no-root"),
+    "cap": _option(_MANY, "Process", "Grant a capability.", "NAME"),
+    "memory": _option(_ONE, "Limits", "Memory. Default: 4g.", "SIZE"),
+    "swap": _option(_ONE, "Limits", "Swap; 0 for none. Default: as much as memory.", "SIZE"),
+    "cpus": _option(_ONE, "Limits", "CPUs. Default: 2.", "N"),
+    "pids": _option(_ONE, "Limits", "Processes and threads. Default: 1024.", "N"),
+    "disk": _option(_ONE, "Limits", "How much it may write. Default: 20g.", "SIZE"),
+    "audit": _option(_ONE, "Other", "Write the audit log to this new file.", "FILE"),
+    "idle_timeout": _option(_ONE, "Other", "Stop after this long without activity.", "SECONDS"),
+    "quiet": _option(bool | None, "Other", "Print no progress and no summary.", None, "-q", "--quiet"),
+}
 
-    flags = Flags(given["use"] or (), given["allow"] or (), given["secret"] or (), given["mode"])
-    policy = load_policy(given["policy"], flags)
-    options = {
-        name: Setting(value, f"--{name.replace('_', '-')}")
-        for name, value in given.items()
-        if name in Settings.model_fields and value not in (None, [], ())
-    }
-    audit = given["audit"] and Path(given["audit"])
-    return Plan(policy, configure(policy, options), audit, given.get("command") or ())
+
+def with_options[F: Callable[..., None]](names: Collection[str] = OPTIONS) -> Callable[[F], F]:
+    """Gives a command that takes `**options` these of the sandbox's options."""
+
+    def decorate(command: F) -> F:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=OPTIONS[name])
+            for name in names
+        ]
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return command
+
+    return decorate
+
+
+def plan_from(options: Mapping[str, Any]) -> "Plan":
+    from keyless.library.options import make_plan
+
+    return make_plan(options.get("policy"), {**options, "policy": None}, spelling="--{}")

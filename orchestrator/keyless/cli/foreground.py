@@ -1,16 +1,23 @@
 """Runs a sandbox's one command as if it were this process: its streams, its signals and its exit code."""
 
 import signal
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import trio
 
 from keyless.cli import report, stdio
 from keyless.images.progress import Progress
-from keyless.sandbox.live import LiveSandbox, open_sandbox
+from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Process
 from keyless.sandbox.plan import Plan
-from keyless.sandbox.process import Exit, Process
+from keyless.sandbox.target import Target
+from keyless.text import say
 from keyless_gateway.errors import AuditError, ungrouped
+
+if TYPE_CHECKING:
+    from keyless.sandbox.live import LiveSandbox
 
 SHELL = ("/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh")
 
@@ -43,34 +50,58 @@ class Signals:
                         self._run.cancel()
 
 
+@asynccontextmanager
+async def forwarding_signals() -> AsyncIterator[Signals]:
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            with trio.CancelScope() as run:
+                await nursery.start((signals := Signals(run)).watch)
+                yield signals
+            nursery.cancel_scope.cancel()
+
+
 async def run_in_foreground(plan: Plan, quiet: bool) -> int:
+    from keyless.sandbox.opening import open_sandbox
+
+    async def end_when_idle(sandbox: "LiveSandbox") -> None:
+        await sandbox.until_idle_or_lost()
+        if not sandbox.container.keeper.gone.is_set():
+            say(sandbox.why_stopping)
+            signals.exit_code = TIMEOUT_CODE
+            nursery.cancel_scope.cancel()
+
     stdio.allow_many_descriptors()
-    report.announce_privileges(plan)
-    run = trio.CancelScope()
-    signals = Signals(run)
-    sandbox = ending = None
+    sandbox = None
     try:
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                await nursery.start(signals.watch)
-                with run:
-                    async with open_sandbox(plan, Progress(quiet=quiet)) as sandbox:
-                        ending = await _run_command(sandbox, plan, signals)
-                nursery.cancel_scope.cancel()
+        async with (
+            forwarding_signals() as signals,
+            open_sandbox(plan, Progress(quiet=quiet)) as sandbox,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(end_when_idle, sandbox)
+            ending = await attach(
+                sandbox, Command(plan.command, env=plan.settings.env, keeps_awake=False), signals
+            )
+            with suppress(AuditError):  # the summary tells of it
+                sandbox.session.log.note("exit", code=ending.code, outcome=ending.outcome)
+            nursery.cancel_scope.cancel()
     finally:
-        if ending:
-            report.explain_ending(ending, plan.configuration.settings)
         if sandbox:
-            report.summarise(sandbox, quiet=quiet)
-    return ending.code if ending else signals.exit_code
+            report.summarise(sandbox.session.log, sandbox.run_id, quiet=quiet)
+    return signals.exit_code
 
 
-async def _run_command(sandbox: LiveSandbox, plan: Plan, signals: Signals) -> Exit:
-    settings, size = plan.configuration.settings, stdio.terminal_size()
-    env = {"TERM": "xterm-256color"} if size and "TERM" not in settings.env else {}
-    process = sandbox.process(plan.command or SHELL, env=env, timeout=settings.timeout, terminal=size)
-    signals.process = process
-    ending = await stdio.connect(process, raw=bool(size))
-    with suppress(AuditError):  # the summary tells of it
-        sandbox.session.log.note("exit", code=ending.code, outcome=ending.outcome)
+async def exec_in_foreground(target: Target, command: Command) -> int:
+    async with forwarding_signals() as signals:
+        await attach(target, command, signals)
+    return signals.exit_code
+
+
+async def attach(target: Target, command: Command, signals: Signals) -> Exit:
+    size = stdio.terminal_size()
+    env = {"TERM": "xterm-256color", **command.env} if size else command.env
+    signals.process = target.process(replace(command, argv=command.argv or SHELL, env=env, terminal=size))
+    ending = await stdio.connect(signals.process, raw=bool(size))
+    signals.process, signals.exit_code = None, ending.code
+    report.explain_ending(ending)
     return ending

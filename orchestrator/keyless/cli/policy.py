@@ -1,13 +1,16 @@
 """`keyless policy`. None of these commands reads a secret or runs anything."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from keyless.cli.console import NO, Command, group
+from keyless.settings import configure
 from keyless.text import counted, printable
+from keyless.workspaces import acceptance
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy
 
@@ -51,3 +54,19 @@ def explain(
         )
         print(printable(decision.message or f"Secrets that it may carry: {', '.join(secrets) or 'none'}."))
     raise typer.Exit(0 if decision.allowed else NO)
+
+
+@app.command(cls=Command)
+def accept(file: File, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False) -> None:
+    """Show how a policy that a sandbox could write to has changed, and let it be used again."""
+    settings = configure().settings
+    if not (changes := acceptance.changes(load_policy(file), settings)):
+        print(printable(f"{file} has no change to accept"))
+        return
+    for line in (line for change in changes for line in change.difference()):
+        typer.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
+    if not yes and sys.stdin.isatty() and not typer.confirm("Accept?"):
+        raise typer.Exit(NO)
+    for change in changes:
+        acceptance.accept(settings, change.path, change.current)
+    print("accepted")

@@ -1,42 +1,27 @@
-"""What a run says on stderr as it starts and ends."""
+"""What a run says on stderr as it ends."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from keyless.cli.console import say
-from keyless.sandbox.confinement import ROOT_CAPABILITIES
-from keyless.sandbox.live import LiveSandbox
-from keyless.sandbox.plan import Plan
-from keyless.sandbox.process import Exit
-from keyless.settings import Settings
-from keyless.text import counted, printable
+from keyless.sandbox.command import Exit
+from keyless.text import counted, printable, say
 from keyless_gateway.audit.reader import read_rows
 from keyless_gateway.audit.summary import Summary
+from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import AuditError
 
 _MOST_LINES = 6
 
 
-def announce_privileges(plan: Plan) -> None:
-    idle = "" if plan.configuration.settings.root else "; only root can use it"
-    for privilege in plan.privileges():
-        grant, origin = privilege["grant"], privilege["origin"]
-        if grant == "root":
-            say(f"running as root, with {', '.join(ROOT_CAPABILITIES)} (set by {origin})")
-        else:
-            say(f"granting the capability {grant} (set by {origin}){idle}")
-
-
-def explain_ending(ending: Exit, settings: Settings) -> None:
+def explain_ending(ending: Exit) -> None:
     if ending.outcome == "timeout":
-        say(f"the command was ended after its time-out of {settings.timeout:g} s")
+        say("the command was ended at its time-out")
     elif ending.oom_kills:
         who = "the command" if ending.outcome == "oom" else "a process"
-        say(f"{who} ran out of memory at the limit of {settings.memory // 1024**2} MiB: raise --memory")
+        say(f"{who} ran out of memory: raise --memory")
 
 
-def summarise(sandbox: LiveSandbox, *, quiet: bool) -> None:
-    log = sandbox.session.log
+def summarise(log: AuditLog, run_id: str, *, quiet: bool) -> None:
     if log.failures:
         say(
             f"the audit log {log.path} could not take {counted(log.failures, 'record')}. "
@@ -48,7 +33,7 @@ def summarise(sandbox: LiveSandbox, *, quiet: bool) -> None:
         lines = list(summary_lines(Summary().add_all(read_rows(log.path))))
     except AuditError as error:
         lines = [str(error)]
-    for line in [*lines, f"log      keyless log {sandbox.run_id}"] if lines else ["no network traffic"]:
+    for line in [*lines, f"log      keyless log {run_id}"] if lines else ["no network traffic"]:
         say(printable(line))
 
 

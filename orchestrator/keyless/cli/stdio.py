@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import trio
 
 from keyless.errors import UsageError
-from keyless.sandbox.process import Exit, Process
+from keyless.sandbox.command import Exit, Process
 
 _READ_BYTES = 256 * 1024
 

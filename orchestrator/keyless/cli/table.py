@@ -1,7 +1,7 @@
 """Audit rows as a table. Columns have fixed widths, so that rows print as they are read."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import typer
 
@@ -9,6 +9,15 @@ from keyless.text import printable, size
 from keyless_gateway.audit.reader import Row
 
 _LINE = "{:<8}  {:<7}  {:>6}  {:>8}  {:>8}  {}"
+
+
+def print_columns(names: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """A short list, with columns as wide as their content."""
+    cells = [[name.upper() for name in names]]
+    cells += [[printable("" if row[name] is None else row[name]) for name in names] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def print_table(rows: Iterable[Row]) -> None:

@@ -10,7 +10,9 @@ from keyless.cli.table import print_table
 from keyless.demo.api import HOST, serve_api
 from keyless.errors import EngineError
 from keyless.images.progress import Progress
-from keyless.sandbox.live import LiveSandbox, open_sandbox
+from keyless.sandbox.command import Capture, Command
+from keyless.sandbox.live import LiveSandbox
+from keyless.sandbox.opening import open_sandbox
 from keyless.sandbox.plan import Plan
 from keyless.settings import configure
 from keyless.text import printable
@@ -59,14 +61,10 @@ def _heading(text: str) -> None:
 
 
 async def _show(sandbox: LiveSandbox, script: str, expected: str, key: str) -> None:
-    output = bytearray()
-
-    async def collect(data: bytes) -> None:
-        output.extend(data)
-
+    output = Capture(10_000)
     typer.secho(f"  sandbox$ {script}", fg="cyan")
-    await sandbox.process(["sh", "-c", script], timeout=60).run(None, collect, collect)
-    text = output.decode(errors="replace")
+    await sandbox.process(Command(["sh", "-c", script], timeout=60)).run(None, output, output)
+    text = output.text
     print("".join(f"  {printable(line)}\n" for line in text.splitlines()), end="")
     if expected not in text or key in text:
         raise EngineError("the demo did not go as it should: the output above says where")

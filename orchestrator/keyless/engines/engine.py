@@ -97,8 +97,8 @@ class Engine:
             except EngineRefusal:  # it is already removing itself
                 await self.find(self.api.wait, container, condition="removed", timeout=30)
 
-    async def attach(self, container: str) -> Attachment:
-        path = f"/containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+    async def attach(self, container: str, *, stdin: bool = True) -> Attachment:
+        path = f"/containers/{container}/attach?stream=1&stdin={stdin:d}&stdout=1&stderr=1"
         return await open_attachment(self.api, path, None, tty=False)
 
     async def start_exec(self, exec_id: str, *, tty: bool = False) -> Attachment:

@@ -11,8 +11,26 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 OWNER_LABEL = "keyless.owner"
+MACHINE_LABEL = "keyless.owner.machine"
+STARTED_LABEL = "keyless.owner.started"
+
+
+def machine() -> str:
+    """Where a process id means what it does here. Other machines and containers may share the engine."""
+    namespace = Path("/proc/self/ns/pid")
+    return f"{os.uname().nodename} {namespace.readlink() if namespace.exists() else ''}"
+
+
+def start_time(pid: int) -> str | None:
+    """Tells a process from a later one with its id. Empty if it has ended, and None if we cannot see."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return None
+    return "" if fields[0] == "Z" else fields[19]
 
 
 @contextmanager
@@ -20,7 +38,7 @@ def watched() -> Iterator[dict[str, str]]:
     """The labels for a container that exists only within this block."""
     owner, process = _watchdog(os.getpid())
     _tell(process, b"+")
-    yield {OWNER_LABEL: owner}
+    yield {OWNER_LABEL: owner, MACHINE_LABEL: machine(), STARTED_LABEL: start_time(os.getpid()) or ""}
     _tell(process, b"-")  # not after an error, when the container may have been left
 
 

@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from keyless.text import printable
+from keyless.text import printable, say
 
 
 @dataclass(eq=False)
@@ -33,6 +33,10 @@ class Progress:
         self._tasks: list[Task] = []
         self._spinner = Spinner("dots")
         self._live: Live | None = None
+
+    def warn(self, text: str) -> None:
+        """Said even when quiet."""
+        say(text)
 
     @contextmanager
     def task(self, title: str) -> Iterator[Task]:

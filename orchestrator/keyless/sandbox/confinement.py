@@ -23,7 +23,7 @@ def capabilities(settings: Settings) -> list[str]:
 
 
 def sandbox_config(
-    settings: Settings, image: str, sidecar: str, engine_info: Mapping[str, Any]
+    settings: Settings, image: str, sidecar: str, engine_info: Mapping[str, Any], disk: int
 ) -> dict[str, Any]:
     return {
         "Image": image,
@@ -45,7 +45,10 @@ def sandbox_config(
             "SecurityOpt": seccomp.security_options(settings.cap),
             "ShmSize": _SHARED_MEMORY,
             # A core dump is written by the host's handler, outside every limit.
-            "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
+            "Ulimits": [
+                {"Name": "core", "Soft": 0, "Hard": 0},
+                *([{"Name": "fsize", "Soft": disk, "Hard": disk}] if disk else []),
+            ],
             **_limits(settings, engine_info),
         },
     }

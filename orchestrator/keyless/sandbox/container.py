@@ -1,13 +1,16 @@
-"""A sandbox's running container, as its commands need it."""
+"""A sandbox's running container."""
 
 import inspect
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from keyless.engines import seccomp
+import trio
+
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError, SandboxLost
 from keyless.sandbox import signal_program
+from keyless.sandbox.helper import Helper
 from keyless.sandbox.keeper import Keeper
 
 # Linux's numbers, whatever the host is.
@@ -23,53 +26,40 @@ _SIGNALS = {
 _SIGNAL_SECONDS = 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Container:
     engine: Engine
     id: str
     keeper: Keeper
-    helper_image: str
+    helper: Helper
+    why_gone: str = "the sandbox's container is gone: it was stopped or removed, or its engine was"
 
     def check_alive(self) -> None:
         if self.keeper.gone.is_set():
-            raise SandboxLost("the sandbox's container is gone: it was stopped or removed, or its engine was")
+            raise SandboxLost(self.why_gone)
+
+    async def stop(self, why: str) -> None:
+        self.why_gone = why
+        await self.engine.remove(self.id)
+
+    def put_archive(self, folder: str, chunks: Iterable[bytes]) -> None:
+        """It blocks."""
+        self.engine.api.put_archive(self.id, folder, iter(chunks))
+
+    def get_archive(self, path: str) -> Iterator[bytes]:
+        """It blocks."""
+        yield from self.engine.api.get_archive(self.id, path, chunk_size=256 * 1024)[0]
 
     async def signal(self, leader: int, name: str) -> None:
-        await self._run_helper(leader, str(_SIGNALS[name]))
+        await self._send(leader, str(_SIGNALS[name]))
 
     async def end(self, leader: int) -> None:
         """End a command and all that it started. If that cannot be done, the whole sandbox goes."""
-        if not await self._run_helper(leader, "end"):
-            await self.engine.remove(self.id)
+        if not self.keeper.gone.is_set() and not await self._send(leader, "end"):
+            await self.stop("the sandbox was stopped, because a command in it could not be ended")
 
-    async def _run_helper(self, leader: int, action: str) -> bool:
-        engine = self.engine
-        config = {
-            "Image": self.helper_image,
-            "Entrypoint": [
-                "python3",
-                "-I",
-                "-S",
-                "-c",
-                inspect.getsource(signal_program),
-                str(leader),
-                action,
-            ],
-            "User": "0:0",
-            "HostConfig": {
-                "NetworkMode": "none",
-                "PidMode": f"container:{self.id}",
-                "CapDrop": ["ALL"],
-                "CapAdd": ["KILL"],
-                "SecurityOpt": seccomp.security_options(),
-                "ReadonlyRootfs": True,
-                "IpcMode": "none",
-            },
-        }
-        with suppress(EngineError):
-            async with engine.container("signal", config) as helper:
-                await engine.call(engine.api.start, helper)
-                return bool(
-                    (await engine.call(engine.api.wait, helper, timeout=_SIGNAL_SECONDS))["StatusCode"] == 0
-                )
+    async def _send(self, leader: int, action: str) -> bool:
+        argv = ["python3", "-I", "-S", "-c", inspect.getsource(signal_program), str(leader), action]
+        with suppress(EngineError), trio.move_on_after(_SIGNAL_SECONDS):
+            return (await self.helper.run(argv, ["KILL"], beside=self.id))[0] == 0
         return False

@@ -1,7 +1,7 @@
 """The user, files and variables that make any image ready to be a sandbox."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -12,10 +12,9 @@ from keyless_policies.model import Policy, Rule
 
 UID = 10001
 HOME = "/home/sandbox"
-WORKSPACE = "/workspace"
 
-_GIT_CONFIG = "/etc/keyless/gitconfig"
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+GIT_CONFIG = "/etc/keyless/gitconfig"
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -34,24 +33,27 @@ def variables(image_env: Mapping[str, str]) -> dict[str, str]:
     return {
         **trust.VARIABLES,
         "HOME": HOME,
-        "PATH": f"{HOME}/.local/bin:{image_env.get('PATH', _USUAL_PATH)}",
+        "PATH": f"{HOME}/.local/bin:{image_env.get('PATH', USUAL_PATH)}",
         "LANG": image_env.get("LANG", "C.UTF-8"),
         "NPM_CONFIG_PREFIX": f"{HOME}/.local",
-        "GIT_CONFIG_SYSTEM": _GIT_CONFIG,
+        "GIT_CONFIG_SYSTEM": GIT_CONFIG,
     }
 
 
-async def furnish(engine: Engine, container: str, user: User, policy: Policy, authority_pem: bytes) -> None:
+async def furnish(
+    engine: Engine, container: str, user: User, policy: Policy, authority_pem: bytes, folders: Iterable[str]
+) -> None:
+    """The folders are made, and given to the user."""
     passwd = await archives.read_small_file(engine, container, "/etc/passwd")
     group = await archives.read_small_file(engine, container, "/etc/group")
     files = {
         **trust.trust_files(authority_pem),
-        _GIT_CONFIG: git_config(policy).encode(),
+        GIT_CONFIG: git_config(policy).encode(),
         "/etc/passwd": _with_entry(passwd, user.uid, f"{user.gid}::{HOME}:/bin/sh"),
         "/etc/group": _with_entry(group, user.gid, ""),
     }
-    folders = dict.fromkeys((HOME, WORKSPACE), (user.uid, user.gid))
-    await engine.call(engine.api.put_archive, container, "/", archives.pack(files, folders))
+    owners = dict.fromkeys(folders, (user.uid, user.gid))
+    await engine.call(engine.api.put_archive, container, "/", archives.pack(files, owners))
 
 
 def git_config(policy: Policy) -> str:

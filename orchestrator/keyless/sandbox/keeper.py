@@ -29,16 +29,18 @@ class Keeper:
     async def listen(self) -> None:
         """Returns when the container has ended."""
         pending = b""
-        while frame := await self._attachment.receive():
-            self.last_words = (self.last_words + frame[1])[-1000:]
-            *lines, pending = (pending[-100:] + frame[1]).split(b"\n")
-            for line in lines:
-                number, _, answer = line[:40].partition(b" ")
-                if number == b"%d" % self._asked and answer.isdigit():
-                    self._answer = int(answer)
-                    self._answered.set()
-        self.gone.set()
-        self._answered.set()
+        try:
+            while frame := await self._attachment.receive():
+                self.last_words = (self.last_words + frame[1])[-1000:]
+                *lines, pending = (pending[-100:] + frame[1]).split(b"\n")
+                for line in lines:
+                    number, _, answer = line[:40].partition(b" ")
+                    if number == b"%d" % self._asked and answer.isdigit():
+                        self._answer = int(answer)
+                        self._answered.set()
+        finally:
+            self.gone.set()
+            self._answered.set()
 
     async def oom_kills(self, *, patience: float = _ANSWER_SECONDS) -> int | None:
         """Docker's own OOMKilled stays false when the victim is not the container's first process."""

@@ -1,155 +1,155 @@
-"""Brings a sandbox up, in the order that its promises need, and takes it down again."""
+"""A sandbox that this process owns."""
 
-import os
-import sys
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass
-from importlib.metadata import version
+import posixpath
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import trio
 
-from keyless import runs
-from keyless.engines.engine import Engine
-from keyless.errors import EngineError, UsageError
-from keyless.images.builder import Builder
+from keyless.engines import archives
+from keyless.errors import UsageError
 from keyless.images.progress import Progress
-from keyless.sandbox import confinement, furnishing
+from keyless.sandbox import furnishing
+from keyless.sandbox.command import Command, Exit, Process, Sink
 from keyless.sandbox.container import Container
-from keyless.sandbox.keeper import Keeper
+from keyless.sandbox.files import Files
 from keyless.sandbox.plan import Plan
-from keyless.sandbox.process import Command, Process
-from keyless.wires.handover import open_handover
-from keyless.wires.sidecar import sidecar_config
-from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import ungrouped
+from keyless.sandbox.process import ContainerProcess
+from keyless.workspaces import acceptance
+from keyless.workspaces.copies import Copier
+from keyless.workspaces.mounts import Mounts
+from keyless_gateway.audit.reader import Row, read_rows
 from keyless_gateway.secrets.vault import Vault
-from keyless_gateway.server import serve
 from keyless_gateway.session import Session
+from keyless_policies.model import Policy
+from keyless_policies.options import WORKSPACE
 
-_START_SECONDS = 60
 
-
-@dataclass(frozen=True)
 class LiveSandbox:
-    run_id: str
-    session: Session
-    container: Container
-    user: furnishing.User
-
-    def process(
+    def __init__(
         self,
-        argv: Sequence[str],
-        *,
-        env: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-        terminal: tuple[int, int] | None = None,
-    ) -> Process:
-        _refuse_real_values(self.session.vault, argv, env or {})
-        command = Command(argv, str(self.user), furnishing.WORKSPACE, env or {}, timeout, terminal)
-        return Process(self.container, command)
+        run_id: str,
+        plan: Plan,
+        session: Session,
+        container: Container,
+        mounts: Mounts,
+        system_path: str,
+        progress: Progress,
+    ) -> None:
+        self.run_id = run_id
+        self.plan = plan
+        self.asked_policy = plan.policy  # the one in force may have lost a `ttl`
+        self.session = session
+        self.container = container
+        self.mounts = mounts
+        self.files = Files(self.process, system_path)
+        self.why_stopping = "the sandbox has been stopped"
+        self._system_path = system_path
+        self._progress = progress
+        self._copier = Copier(plan, session, container, self.files, mounts.user)
+        self._busy = 0
 
-
-@asynccontextmanager
-async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSandbox]:
-    settings = plan.configuration.settings
-    vault = await Vault.open(
-        plan.policy.secrets.values(), os.environ if plan.environ is None else plan.environ
-    )
-    _refuse_real_values(vault, plan.command, settings.env)
-    for name in settings.env.keys() & plan.policy.secrets.keys():
-        raise UsageError(
-            f"{name} is both a secret and a plain variable: remove it from --env or `sandbox.env`"
+    def process(self, command: Command) -> Process:
+        session, own_user = self.session, str(self.mounts.user)
+        if not command.argv or any("\0" in word for word in (*command.argv, *command.env.values())):
+            raise UsageError("a command needs a program, and its words cannot hold a NUL character")
+        refuse_real_values(session.vault, [*command.argv, command.cwd or ""], command.env)
+        env = {name: session.vault.placeholders[name].decode() for name in session.judge.policy.secrets}
+        if command.user not in (None, own_user, own_user.split(":")[0], "sandbox"):
+            # The sandbox's user can write to its home, so no one else may load programs or settings from it.
+            env |= {"HOME": "", "PATH": self._system_path}
+        cwd = posixpath.join(WORKSPACE, command.cwd or "")
+        command = replace(
+            command,
+            timeout=command.timeout or self.plan.settings.timeout,
+            user=command.user or own_user,
+            cwd=cwd,
+            env={**env, **command.env},
         )
-    with ungrouped():
-        async with AsyncExitStack() as stack:
-            engine = stack.enter_context(closing(await Engine.connect()))
-            if sys.platform != "linux" or not engine.is_local:
-                raise EngineError("keyless needs a Docker engine that runs on this Linux machine")
-            builder = Builder(engine, settings, progress)
-            image, sidecar_image = await builder.sandbox_image(), await builder.sidecar_image()
-            run_id = runs.new_run_id()
-            log = stack.enter_context(closing(_open_log(plan, run_id, image)))
-            session = Session(run_id, plan.policy, vault, log, address_pool=settings.address_pool)
-            user = furnishing.ROOT if settings.root else furnishing.User()
-            container = await _start(stack, engine, plan, session, user, image, sidecar_image)
-            yield LiveSandbox(run_id, session, container, user)
+        return _Watched(ContainerProcess(self.container, command), self, command.keeps_awake)
 
+    async def read_file(self, path: str, user: str | None, limit: int) -> bytes:
+        return await self.files.read(path, user, limit)
 
-async def _start(
-    stack: AsyncExitStack,
-    engine: Engine,
-    plan: Plan,
-    session: Session,
-    user: furnishing.User,
-    image: str,
-    sidecar_image: str,
-) -> Container:
-    api, settings = engine.api, plan.configuration.settings
-    about_image = await engine.call(api.inspect_image, image)
-    image_env = dict(entry.partition("=")[::2] for entry in (about_image["Config"] or {}).get("Env") or ())
-    _refuse_real_values(session.vault, (), image_env, "the image's")
-    placeholders = {name: text.decode() for name, text in session.vault.placeholders.items()}
-    env = {**furnishing.variables(image_env), **settings.env, **placeholders}
-
-    with open_handover() as handover:
-        config = sidecar_config(sidecar_image, str(handover.folder))
-        sidecar = await stack.enter_async_context(
-            engine.container("sidecar", config, f"keyless-{session.name}-net")
+    async def write_file(self, path: str, content: bytes, user: str | None) -> None:
+        await self.files.write(
+            path, await trio.to_thread.run_sync(self.session.vault.redact_file, content), user
         )
-        sidecar_streams = stack.enter_context(closing(await engine.attach(sidecar)))
-        config = confinement.sandbox_config(settings, about_image["Id"], sidecar, engine.info)
-        config["Env"] = [f"{name}={value}" for name, value in env.items()]
-        sandbox = await stack.enter_async_context(
-            engine.container("sandbox", config, f"keyless-{session.name}")
-        )
-        async with trio.open_nursery() as preparing:
-            preparing.start_soon(
-                furnishing.furnish, engine, sandbox, user, plan.policy, session.authority.pem
-            )
-            await engine.call(api.start, sidecar)
-            wire = stack.enter_context(closing(await handover.receive(sidecar_streams)))
 
-    confinement.check_applied(
-        config["HostConfig"], (await engine.call(api.inspect_container, sandbox))["HostConfig"]
-    )
-    keeper = Keeper(stack.enter_context(closing(await engine.attach(sandbox))))
-    nursery = await stack.enter_async_context(trio.open_nursery())
-    stack.callback(nursery.cancel_scope.cancel)
-    nursery.start_soon(serve, wire, session)
-    nursery.start_soon(keeper.listen)
-    await engine.call(api.start, sandbox)
-    if await keeper.oom_kills(patience=_START_SECONDS) is None:
-        words = keeper.last_words.decode(errors="replace").strip()
-        raise EngineError(
-            f"the image {image} did not start. It needs a /bin/sh that runs on this machine. {words}"
-        )
-    return Container(engine, sandbox, keeper, sidecar_image)
+    async def list_dir(self, path: str, user: str | None) -> list[str]:
+        return await self.files.list(path, user)
+
+    async def copy_in(self, source: str, destination: str) -> None:
+        with self.busy():
+            await self._copier.copy_in(source, posixpath.join(WORKSPACE, destination))
+
+    async def copy_out(self, source: str, destination: str) -> list[str]:
+        with self.busy():
+            return await self._copier.copy_out(posixpath.join(WORKSPACE, source), destination)
+
+    async def set_policy(self, policy: Policy, phase: str | None) -> None:
+        container, session, mounts = self.container, self.session, self.mounts
+        container.check_alive()
+        acceptance.refuse_writable_inputs(policy, mounts.writable, session.judge.policy)
+        admitted = acceptance.admit(policy, self.plan.settings, mounts.writable, self._progress.warn)
+        mounts.refuse_sources(policy)
+        before = furnishing.git_config(session.judge.policy)
+        await session.set_policy(admitted, self.plan.secret_variables, phase)
+        self.asked_policy = policy
+        if (config := furnishing.git_config(policy)) != before:
+            archive = archives.pack({furnishing.GIT_CONFIG: config.encode()})
+            await container.engine.call(container.put_archive, "/", [archive])
+
+    async def egress(self) -> list[Row]:
+        return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))
+
+    async def until_idle_or_lost(self) -> None:
+        session, patience = self.session, self.plan.settings.idle_timeout or float("inf")
+        while True:
+            since = trio.current_time() if self._busy or session.exchanges else session.last_active
+            if trio.current_time() >= since + patience:
+                self.why_stopping = f"the sandbox was stopped after {patience:g} idle seconds"
+                return None
+            with trio.move_on_at(since + patience):
+                return await self.container.keeper.gone.wait()
+
+    def touch(self) -> None:
+        self.session.last_active = trio.current_time()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            self.touch()
 
 
-def _open_log(plan: Plan, run_id: str, image: str) -> AuditLog:
-    policy = plan.policy
-    about = {
-        "run": run_id,
-        "keyless": version("keyless"),
-        "command": list(plan.command),
-        "image": image,
-        "policy": policy.path and str(policy.path.absolute()),
-        "mode": policy.mode,
-        "secrets": list(policy.secrets),
-        "privileges": plan.privileges(),
-    }
-    usual = runs.log_path(plan.configuration.settings, run_id)
-    log = AuditLog(plan.audit or usual, about)
-    if plan.audit:
-        with suppress(OSError):  # it only lets `keyless log` find the run by its id
-            usual.symlink_to(plan.audit.absolute())
-    return log
+class _Watched:
+    """A process that tells its sandbox of its activity."""
+
+    def __init__(self, process: Process, sandbox: LiveSandbox, keeps_awake: bool) -> None:
+        self.signal, self.resize = process.signal, process.resize
+        self._process = process
+        self._sandbox = sandbox
+        self._keeps_awake = keeps_awake
+
+    async def run(self, stdin: AsyncIterable[bytes] | None, stdout: Sink, stderr: Sink) -> Exit:
+        def watched(sink: Sink) -> Sink:
+            async def write(data: bytes) -> None:
+                with self._sandbox.busy():
+                    await sink(data)
+
+            return write
+
+        self._sandbox.touch()
+        with self._sandbox.busy() if self._keeps_awake else nullcontext():
+            return await self._process.run(stdin, watched(stdout), watched(stderr))
 
 
-def _refuse_real_values(
-    vault: Vault, argv: Iterable[str], env: Mapping[str, str], whose: str = "the"
-) -> None:
+def refuse_real_values(vault: Vault, argv: Iterable[str], env: Mapping[str, str], whose: str = "the") -> None:
     places = [("the command", word) for word in argv]
     places += [(f"{whose} variable {name}", value) for name, value in env.items()]
     for place, text in places:

@@ -1,11 +1,23 @@
 """Everything that is decided about a sandbox before it starts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from keyless.settings import Configuration
+from keyless.sandbox.confinement import ROOT_CAPABILITIES
+from keyless.settings import Configuration, Settings
+from keyless_policies.load import Flags
 from keyless_policies.model import Policy
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A named sandbox's lasting /workspace."""
+
+    name: str
+    is_new: bool
+    was_roots: bool  # its last sandbox ran as root
 
 
 @dataclass(frozen=True)
@@ -14,10 +26,34 @@ class Plan:
     configuration: Configuration
     audit: Path | None = None
     command: Sequence[str] = ()  # for the log's first record
-    environ: Mapping[str, str] | None = None  # where secrets are read from, if not the process's own
+    flags: Flags = Flags()  # what was added to the policy's file
+    name: str | None = None
+    phase: str = "main"
+    volume: Volume | None = None
+    placeholders: Mapping[str, str] = field(default_factory=dict)  # from the sandbox's last start
+    environ: Mapping[str, str] | None = field(default=None, repr=False)  # in place of the process's own
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
+
+    @property
+    def secret_variables(self) -> Mapping[str, str]:
+        return os.environ if self.environ is None else self.environ
 
     def privileges(self) -> list[dict[str, str]]:
         """What the sandbox gets beyond the default, and where each was asked for."""
-        settings, origins = self.configuration.settings, self.configuration.origins
+        settings, origins = self.settings, self.configuration.origins
         granted = [{"grant": "root", "origin": origins["root"]}] if settings.root else []
         return granted + [{"grant": name, "origin": origins["cap"]} for name in settings.cap]
+
+    def announcements(self) -> Iterator[str]:
+        idle = "" if self.settings.root else "; only root can use it"
+        for privilege in self.privileges():
+            grant, origin = privilege["grant"], privilege["origin"]
+            if origin.endswith("="):  # a program's own argument is no news to it
+                continue
+            if grant == "root":
+                yield f"running as root, with {', '.join(ROOT_CAPABILITIES)} (set by {origin})"
+            else:
+                yield f"granting the capability {grant} (set by {origin}){idle}"

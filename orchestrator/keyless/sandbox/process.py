@@ -1,25 +1,18 @@
-"""One command in a sandbox."""
+"""One command in a container."""
 
 import math
 import re
 from collections import deque
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from typing import Literal
 
 import trio
 
 from keyless.engines.attach import STDERR, STDOUT, Attachment
 from keyless.errors import EngineError, ExecError
+from keyless.sandbox.command import KILLED_CODE, TIMEOUT_CODE, Command, Exit, Sink
 from keyless.sandbox.container import Container
 from keyless_gateway.errors import Broken, ungrouped
-
-type Outcome = Literal["exited", "timeout", "oom"]
-type Sink = Callable[[bytes], Awaitable[None]]
-
-TIMEOUT_CODE = 124
-KILLED_CODE = 137
 
 _BUFFER_BYTES = 256 * 1024
 _BUFFER_BYTES_AFTER_EXIT = 16 * 1024**2
@@ -28,24 +21,7 @@ _START_SECONDS = 60
 _PID = re.compile(rb"^([1-9][0-9]{0,9})\r?\n", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Command:
-    argv: Sequence[str]
-    user: str
-    cwd: str
-    env: Mapping[str, str] = field(default_factory=dict)
-    timeout: float | None = None
-    terminal: tuple[int, int] | None = None  # rows and columns
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int
-    outcome: Outcome
-    oom_kills: int = 0  # of any process in the sandbox, while the command ran
-
-
-class Process:
+class ContainerProcess:
     def __init__(self, container: Container, command: Command) -> None:
         self._container = container
         self._command = command
@@ -58,7 +34,6 @@ class Process:
         self._moved = trio.lowlevel.ParkingLot()
 
     async def run(self, stdin: AsyncIterable[bytes] | None, stdout: Sink, stderr: Sink) -> Exit:
-        """If this is cancelled, the command is ended inside the container too."""
         container, engine = self._container, self._container.engine
         container.check_alive()
         try:
@@ -83,6 +58,7 @@ class Process:
                 with trio.CancelScope(shield=True):
                     await container.end(self._pid)
         if self._timed_out:
+            container.check_alive()
             return Exit(TIMEOUT_CODE, "timeout")
         kills_after = await container.keeper.oom_kills() if code else kills_before
         if kills_after is None and code:
@@ -109,15 +85,16 @@ class Process:
     async def _start(self, *, has_stdin: bool) -> Attachment:
         engine, command = self._container.engine, self._command
         # The engine does not tell a command's pid inside the container, so a shell says it first.
-        size = "stty rows {} cols {} 2>/dev/null; ".format(*command.terminal) if command.terminal else ""
+        script = 'cd -- "$1" || exit; unset OLDPWD; shift; echo $$ >&2; exec "$@"'
+        if command.terminal:
+            script = "command -p stty rows {} cols {} 2>/dev/null; ".format(*command.terminal) + script
         created = await engine.call(
             engine.api.exec_create,
             self._container.id,
-            ["/bin/sh", "-c", size + 'echo $$ >&2; exec "$@"', "keyless", *command.argv],
+            ["/bin/sh", "-c", script, "keyless", command.cwd, *command.argv],
             stdin=has_stdin,
             tty=bool(command.terminal),
             user=command.user,
-            workdir=command.cwd,
             environment=dict(command.env),
         )
         self._exec_id = created["Id"]

@@ -12,6 +12,7 @@ import trio
 
 from keyless.engines.attach import Attachment
 from keyless.errors import EngineError
+from keyless.hostfiles import socket_address
 from keyless_gateway.errors import ungrouped
 from keyless_gateway.server import Incoming, Query
 from keyless_gateway.streams import SocketStream
@@ -91,13 +92,9 @@ def open_handover() -> Iterator[Handover]:
         folder = Path(parent, "handover")
         folder.mkdir()
         folder.chmod(0o711)
-        # A socket's path is limited to about 100 bytes, so it is bound by way of the folder's descriptor.
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         with socket.socket(socket.AF_UNIX) as listener:
-            try:
-                listener.bind(f"/proc/self/fd/{descriptor}/socket")
-            finally:
-                os.close(descriptor)
+            with socket_address(folder / "socket") as address:
+                listener.bind(address)
             (folder / "socket").chmod(0o666)
             listener.listen(1)
             with closing(trio.socket.from_stdlib_socket(listener)) as waiting:

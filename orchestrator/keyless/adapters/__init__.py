@@ -1,0 +1,1 @@
+"""keyless as other frameworks' sandbox. Each module needs its extra."""

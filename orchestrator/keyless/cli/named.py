@@ -1,0 +1,167 @@
+"""`keyless up`, `exec`, `cp`, `ps`, `stop`, `rm` and `gc`."""
+
+import json
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keyless.cli import flags
+from keyless.cli.console import JsonFlag, run_async
+from keyless.cli.run import Words
+from keyless.cli.table import print_columns
+from keyless.errors import SandboxLost, UsageError
+from keyless.named.records import Place
+from keyless.settings import configure
+from keyless.text import counted, printable, say
+from keyless_policies.model import Setting
+
+if TYPE_CHECKING:
+    from keyless.named.remote import Remote
+
+
+def _complete_name(start: str) -> list[str]:
+    records = filter(None, (place.read() for place in Place.all(configure().settings)))
+    return [record.name for record in records if record.name.startswith(start)]
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_complete_name)]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=_complete_name)]
+
+
+@flags.with_options()
+def up(name: Name, **options: Any) -> None:
+    """Start a sandbox that stays. Its /workspace is kept when it stops."""
+    plan = replace(flags.plan_from(options), name=name)
+    from keyless.named import detached
+
+    detached.start(plan, quiet=bool(options["quiet"]))
+    if not options["quiet"]:
+        say(f"{name} is up. Next: keyless exec {name} -- CMD")
+
+
+@flags.with_options(["env", "timeout"])
+def exec_(
+    name: Name,
+    command: Words = None,
+    cwd: Annotated[
+        str | None, typer.Option("-w", "--cwd", metavar="DIR", help="Default: /workspace.")
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option("-u", "--user", metavar="USER", help="Default: its own.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Run a command in a named sandbox. Exit codes are those of `run`."""
+    from keyless.cli.foreground import exec_in_foreground
+    from keyless.sandbox.command import Command
+
+    given = configure(
+        flags={key: Setting(value, f"--{key}") for key, value in options.items() if value}
+    ).settings
+    env = given.env if options["env"] else {}
+    wanted = Command(command or (), user, cwd, env, given.timeout if options["timeout"] else None)
+
+    async def run() -> int:
+        return await exec_in_foreground(await _running(name), wanted)
+
+    raise typer.Exit(run_async(run))
+
+
+def cp(
+    source: Annotated[str, typer.Argument(metavar="SRC")],
+    destination: Annotated[str, typer.Argument(metavar="DST")],
+) -> None:
+    """Copy files in or out, as `cp -r` would. One side is NAME:PATH."""
+    from keyless.library.operations import Operations
+
+    (from_name, from_path), (to_name, to_path) = _side(source), _side(destination)
+    if (from_name is None) == (to_name is None):
+        raise UsageError("exactly one side is NAME:PATH. Write a host path that has a colon as ./PATH")
+
+    async def copy() -> None:
+        if from_name is None:
+            return await Operations(await _running(to_name or "")).copy_in(from_path, to_path)
+        for note in await Operations(await _running(from_name)).copy_out(from_path, to_path):
+            say(note)
+
+    run_async(copy)
+
+
+def ps(as_json: JsonFlag = False) -> None:
+    """List named sandboxes, running or stopped."""
+    from keyless.named.remote import Remote
+
+    rows = []
+    for place in Place.all(configure().settings):
+        if record := place.read():
+            about = run_async(Remote(place.socket).about) or {}
+            facts = {name: about.get(name) for name in ("run", "started", "owner")}
+            state, policy = ("running", about["policy"]["path"]) if about else ("stopped", None)
+            rows.append(
+                {"name": record.name, "state": state, **facts, "policy": policy, "volume": record.volume}
+            )
+    if as_json:
+        print("".join(f"{json.dumps(row)}\n" for row in rows), end="")
+        return
+    print_columns(["name", "state", "run", "policy"], rows)
+
+
+def stop(names: Names) -> None:
+    """Stop named sandboxes, and keep their workspaces."""
+    from keyless.named import owner
+
+    for place in [_known(name) for name in names]:
+        run_async(owner.release, place)
+        _pass_on_messages(place)
+
+
+def rm(names: Names) -> None:
+    """Stop named sandboxes, and delete their workspaces."""
+    from keyless.named import owner
+
+    stop(names)
+    for name in dict.fromkeys(names):
+        run_async(owner.destroy, _known(name))
+
+
+def gc() -> None:
+    """Remove our containers whose owner has died. Workspaces are kept."""
+    from keyless.engines.engine import Engine
+    from keyless.engines.orphans import remove_orphans
+
+    async def collect() -> list[str]:
+        with closing(await Engine.connect()) as engine:
+            return await remove_orphans(engine)
+
+    removed = run_async(collect)
+    print(printable(" ".join([f"removed {counted(len(removed), 'container')}", *removed])))
+
+
+def _known(name: str) -> Place:
+    if not (place := Place.of(configure().settings, name)).read():
+        raise UsageError(f"there is no sandbox named {name}: `keyless ps` lists them")
+    return place
+
+
+async def _running(name: str) -> "Remote":
+    from keyless.named.remote import Remote
+
+    remote = Remote((place := _known(name)).socket)
+    if not await remote.about():
+        _pass_on_messages(place)
+        raise SandboxLost(f"{name} is not running: start it with `keyless up {name}`")
+    return remote
+
+
+def _pass_on_messages(place: Place) -> None:
+    with suppress(FileNotFoundError):
+        for line in place.messages.read_text(errors="replace").splitlines():
+            say(line.removeprefix("keyless: "))
+        place.messages.unlink()
+
+
+def _side(text: str) -> tuple[str | None, str]:
+    name, colon, path = text.partition(":")
+    return (name, path or ".") if colon and not text.startswith(("/", ".")) else (None, text)

@@ -1,0 +1,55 @@
+"""Keeps something open on the background loop between a caller's calls."""
+
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+import trio
+
+
+class Hosted[T]:
+    """Runs `serve(ready)` as a task of its own. It calls `ready` with its value, and goes on until closed."""
+
+    def __init__(self, serve: Callable[[Callable[[T], None]], Awaitable[None]]) -> None:
+        self._serve = serve
+        self._scope = trio.CancelScope()
+        self._ready, self._done = trio.Event(), trio.Event()
+        self._value: T | None = None
+        self._error: Exception | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._done.is_set()
+
+    async def start(self) -> T:
+        trio.lowlevel.spawn_system_task(self._run)
+        try:
+            await self._ready.wait()
+        except BaseException:
+            await self.close()
+            raise
+        if self._value is None:
+            await self.close()
+        return cast(T, self._value)
+
+    async def close(self) -> None:
+        """Raises, once, whatever went wrong in it."""
+        self._scope.cancel()
+        with trio.CancelScope(shield=True):
+            await self._done.wait()
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    async def _run(self) -> None:
+        def ready(value: T) -> None:
+            self._value = value
+            self._ready.set()
+
+        try:
+            with self._scope:
+                await self._serve(ready)
+        except Exception as error:
+            self._error = error
+        finally:
+            self._ready.set()
+            self._done.set()

@@ -1,0 +1,116 @@
+"""Brings a sandbox up, in the order that its promises need, and takes it down again."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from importlib.metadata import version
+
+import trio
+
+from keyless import runs
+from keyless.engines.engine import Engine
+from keyless.errors import EngineError, SetupError, UsageError
+from keyless.images.builder import Builder
+from keyless.images.progress import Progress
+from keyless.sandbox import furnishing
+from keyless.sandbox.command import Capture, Command
+from keyless.sandbox.helper import Helper
+from keyless.sandbox.live import LiveSandbox, refuse_real_values
+from keyless.sandbox.plan import Plan
+from keyless.sandbox.pod import Pod
+from keyless.workspaces import acceptance
+from keyless.workspaces.mounts import Mounts
+from keyless_gateway.audit.writer import AuditLog
+from keyless_gateway.errors import ungrouped
+from keyless_gateway.secrets.vault import Vault
+from keyless_gateway.session import Session, about_policy
+from keyless_policies.options import WORKSPACE
+
+
+@asynccontextmanager
+async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSandbox]:
+    settings = plan.settings
+    for line in plan.announcements():
+        progress.warn(line)
+    mounts = Mounts(plan, progress.warn)
+    policy = acceptance.admit(plan.policy, settings, mounts.writable, progress.warn)
+    vault = Vault({name: text.encode() for name, text in plan.placeholders.items()})
+    await vault.load(policy.secrets.values(), plan.secret_variables)
+    refuse_real_values(vault, [*plan.command, *settings.setup], settings.env)
+    for name in settings.env.keys() & policy.secrets.keys():
+        raise UsageError(
+            f"{name} is both a secret and a plain variable: remove it from --env or `sandbox.env`"
+        )
+    await trio.to_thread.run_sync(mounts.search, policy, vault)
+    with ungrouped():
+        async with AsyncExitStack() as stack:
+            engine = stack.enter_context(closing(await Engine.connect()))
+            if sys.platform != "linux" or not engine.is_local:
+                raise EngineError("keyless needs a Docker engine that runs on this Linux machine")
+            builder = Builder(engine, settings, progress)
+            image, helper = await builder.sandbox_image(), Helper(engine, await builder.sidecar_image())
+            about = await engine.call(engine.api.inspect_image, image)
+            image_env = dict(entry.partition("=")[::2] for entry in (about["Config"] or {}).get("Env") or ())
+            refuse_real_values(vault, (), image_env, "the image's")
+            run_id = runs.new_run_id()
+            log = stack.enter_context(closing(_open_log(plan, run_id, image)))
+            name = run_id if plan.name is None else plan.name[:128]
+            session = Session(name, policy, vault, log, phase=plan.phase, address_pool=settings.address_pool)
+            acceptance.expose(settings, mounts.writable)
+            env = {**furnishing.variables(image_env), **settings.env}
+            container = await Pod(engine, plan, run_id, about["Id"], helper, mounts, env).start(
+                stack, session
+            )
+            system_path = image_env.get("PATH", furnishing.USUAL_PATH)
+            sandbox = LiveSandbox(run_id, plan, session, container, mounts, system_path, progress)
+            await _prepare(sandbox, progress)
+            try:
+                yield sandbox
+            finally:
+                with trio.CancelScope(shield=True):
+                    await _finish(sandbox, progress)
+
+
+async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:
+    plan = sandbox.plan
+    await sandbox.mounts.check_guards(sandbox.files)
+    if plan.settings.copy_in and (not plan.volume or plan.volume.is_new):
+        await sandbox.copy_in(f"{plan.settings.copy_in}/.", WORKSPACE)
+    for script in plan.settings.setup:
+        with progress.task(f"setting up: {script}"):
+            output = Capture(2000, keep_end=True)
+            ending = await sandbox.process(Command(["/bin/sh", "-ec", script])).run(None, output, output)
+            if ending.code:
+                how = "ran out of memory" if ending.outcome == "oom" else f"exited with {ending.code}"
+                hint = f"Any refusals are in `keyless log {sandbox.run_id} --denied`"
+                raise SetupError(f"the set-up command `{script}` {how}:\n{output.text}\n{hint}")
+
+
+async def _finish(sandbox: LiveSandbox, progress: Progress) -> None:
+    target, container = sandbox.plan.settings.copy_out, sandbox.container
+    if container.keeper.gone.is_set():
+        if target:
+            progress.warn(f"nothing was copied to {target}, as the sandbox is gone")
+        return
+    container.why_gone = sandbox.why_stopping
+    for note in await sandbox.copy_out(f"{WORKSPACE}/.", str(target)) if target else ():
+        progress.warn(note)
+
+
+def _open_log(plan: Plan, run_id: str, image: str) -> AuditLog:
+    about = {
+        "run": run_id,
+        "name": plan.name and plan.name[:128],
+        "keyless": version("keyless"),
+        "command": list(plan.command),
+        "image": image,
+        **about_policy(plan.policy),
+        "privileges": plan.privileges(),
+        "mounts": [mount.model_dump(mode="json") for mount in plan.settings.mount],
+    }
+    usual = runs.log_path(plan.settings, run_id)
+    log = AuditLog(plan.audit or usual, about)
+    if plan.audit:
+        with suppress(OSError):  # it only lets `keyless log` find the run by its id
+            usual.symlink_to(plan.audit.absolute())
+    return log

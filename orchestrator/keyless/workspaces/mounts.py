@@ -1,0 +1,224 @@
+"""What is mounted in a sandbox, as whom it runs, and what a mount must not hold."""
+
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path, PurePosixPath
+
+import trio
+
+import keyless_certs
+import keyless_gateway
+import keyless_policies
+from keyless.errors import EngineError, WorkspaceError
+from keyless.hostfiles import is_within
+from keyless.sandbox.files import Files
+from keyless.sandbox.furnishing import HOME, ROOT, User
+from keyless.sandbox.helper import Helper
+from keyless.sandbox.plan import Plan
+from keyless.workspaces import private
+from keyless_gateway.secrets.vault import Vault
+from keyless_policies.model import Policy
+from keyless_policies.options import WORKSPACE, Mount
+
+SEARCHED_FILE_BYTES = 1024**2
+_NOT_SEARCHED = {"node_modules", "site-packages", "objects"}
+_MOST_REPOSITORIES = 100
+_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+_FURNISHED = (
+    HOME,
+    "/etc/keyless",
+    "/etc/ssl/certs",
+    "/etc/passwd",
+    "/usr/local/share/ca-certificates",
+    "/bin",
+)
+
+
+class Mounts:
+    def __init__(self, plan: Plan, warn: Callable[[str], None]) -> None:
+        self._plan = plan
+        self._warn = warn
+        self._mounts = [_checked(mount) for mount in plan.settings.mount]
+        self._guards: dict[Mount, int] = {}  # mounts within those, and the inode that each must have
+        self.writable = [mount.source for mount in self._mounts if not mount.read_only]
+        self._check_targets()
+        self.user = ROOT if plan.settings.root else self._owner()
+
+    def search(self, policy: Policy, vault: Vault) -> None:
+        """Refuse a folder that would undo a promise, and find what to guard in the others. It blocks."""
+        self.refuse_sources(policy)
+        for mount in self._mounts:
+            for path, what in private.own_files(self._plan).items():
+                if is_within(path, mount.source) or is_within(mount.source, path):
+                    raise _refusal(mount, f"it overlaps {path}, which is {what}, or mount another folder")
+            for path, status in _walk(mount.source):
+                _check_file(mount, path, status, vault)
+                if path.name == ".git" and not mount.read_only:
+                    self._guard_repository(mount, path)
+            for code in _own_code():
+                if not mount.read_only and mount.source in code.parents:
+                    self._guard(mount, code)
+
+    def refuse_sources(self, policy: Policy) -> None:
+        for mount in self._mounts:
+            for path, name in private.source_files(policy).items():
+                if is_within(path, mount.source):
+                    raise _refusal(mount, f"{name} is read from {path}. Move that file, or use --copy")
+
+    def for_engine(self) -> list[dict[str, object]]:
+        binds = [_bind(mount) for mount in (*self._mounts, *self._guards)]
+        return [self._volume(), *binds] if self._has_volume() else binds
+
+    def own_folders(self) -> list[str]:
+        """The folders that we make for the user. Those of the host keep their owner."""
+        targets = {mount.target for mount in self._mounts}
+        return [folder for folder in (HOME, WORKSPACE) if folder not in targets]
+
+    async def settle_owners(self, stack: AsyncExitStack, helper: Helper) -> None:
+        """What root writes would be closed to the sandbox's next user, and to the folder's owner."""
+
+        async def hand_back(mount: Mount, owner: User, since: float) -> None:
+            with trio.CancelScope(shield=True), suppress(EngineError):
+                await helper.hand_over(_bind(mount), str(owner), since)
+
+        volume = self._plan.volume
+        if volume and volume.was_roots and self.user != ROOT and self._has_volume():
+            await helper.hand_over(self._volume(), str(self.user))
+        for mount in self._mounts:
+            if self.user == ROOT and not mount.read_only and (owner := _owner_of(mount.source)).uid:
+                stack.push_async_callback(hand_back, mount, owner, time.time() - 1)
+
+    async def check_guards(self, files: Files) -> None:
+        """Another sandbox could have swapped a guarded path for a link, which the engine would follow."""
+        if self._guards:
+            script = 'for path; do set -- $(ls -di "$path"); echo "$1"; done'
+            inodes = await files.run(script, *(guard.target for guard in self._guards))
+            if inodes.split() != [b"%d" % inode for inode in self._guards.values()]:
+                raise WorkspaceError("a mounted repository changed while the sandbox started: try again")
+
+    def _has_volume(self) -> bool:
+        return bool(self._plan.volume) and WORKSPACE in self.own_folders()
+
+    def _volume(self) -> dict[str, object]:
+        assert self._plan.volume
+        return {"Type": "volume", "Source": self._plan.volume.name, "Target": WORKSPACE}
+
+    def _check_targets(self) -> None:
+        settings, targets = self._plan.settings, [mount.target for mount in self._mounts]
+        if len(set(targets)) < len(targets):
+            raise WorkspaceError("two mounts have one target: give each its own, as in --mount DIR:/data")
+        if settings.copy_in and WORKSPACE in targets:
+            raise WorkspaceError(f"--copy and --mount both fill {WORKSPACE}: give the mount another target")
+        if settings.copy_in and not settings.copy_in.is_dir():
+            raise WorkspaceError(f"cannot copy {settings.copy_in}: it is not a folder")
+        if settings.copy_out:  # found out now, while there is no work to lose
+            with suppress(OSError):
+                settings.copy_out.mkdir(parents=True, exist_ok=True)
+            if not (settings.copy_out.is_dir() and os.access(settings.copy_out, os.W_OK)):
+                raise WorkspaceError(
+                    f"cannot copy out to {settings.copy_out}: name a folder you can write to"
+                )
+
+    def _owner(self) -> User:
+        folders = self.writable or [mount.source for mount in self._mounts]
+        user = next((owner for owner in map(_owner_of, folders) if owner.uid), User())
+        for folder in self.writable:
+            status = folder.stat()
+            if status.st_uid != user.uid and not status.st_mode & stat.S_IWOTH:
+                self._warn(
+                    f"{folder} belongs to uid {status.st_uid}, so the sandbox (uid {user.uid}) cannot write "
+                    "to it. Give the folder to an ordinary user, or pass --root"
+                )
+        return User(user.uid, user.gid or User().gid)
+
+    def _guard_repository(self, mount: Mount, git: Path) -> None:
+        """Git on the host runs what these name."""
+        if git.is_symlink() or git.is_file():
+            return self._guard(mount, git)
+        if len(self._guards) > 4 * _MOST_REPOSITORIES:
+            raise _refusal(mount, f"it holds over {_MOST_REPOSITORIES} repositories. Mount fewer of them")
+        modules = [root for root, _, names in (git / "modules").walk() if {"HEAD", "config"} <= {*names}]
+        for folder in (git, *modules):
+            if not os.path.lexists(hooks := folder / "hooks"):
+                with suppress(OSError):
+                    hooks.mkdir()
+                    os.chown(hooks, folder.stat().st_uid, folder.stat().st_gid, follow_symlinks=False)
+            self._guard(mount, folder, read_only=False)  # a mount point cannot be renamed
+            self._guard(mount, hooks)
+            self._guard(mount, folder / "config")
+
+    def _guard(self, mount: Mount, path: Path, *, read_only: bool = True) -> None:
+        if path.is_symlink():
+            self._warn(f"{path} is a link, so the sandbox can change what it leads to")
+        elif path.exists():
+            target = str(PurePosixPath(mount.target, path.relative_to(mount.source)))
+            hidden = any(
+                PurePosixPath(target).is_relative_to(other.target) and len(other.target) > len(mount.target)
+                for other in self._mounts
+            )
+            if not hidden:
+                self._guards[Mount(source=path, target=target, read_only=read_only)] = path.lstat().st_ino
+
+
+def _checked(mount: Mount) -> Mount:
+    source, target = private.real(mount.source), PurePosixPath(mount.target)
+    if not (source.is_dir() or source.is_file()):
+        raise _refusal(mount, "there is no such folder")
+    if source.is_file() and mount.target == WORKSPACE:
+        raise _refusal(
+            mount, f"it is a file, so name its place, as in {source.name}:{WORKSPACE}/{source.name}"
+        )
+    if any(path.is_relative_to(folder) for path in (source, target) for folder in _KERNEL_FOLDERS):
+        raise _refusal(mount, "/proc, /sys and /dev belong to the kernel")
+    if any(PurePosixPath(path).is_relative_to(target) for path in _FURNISHED):
+        raise _refusal(mount, f"keyless keeps files under {target} in the sandbox. Choose another target")
+    return mount.model_copy(update={"source": source})
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    pending = [(top, top.lstat())]
+    while pending:
+        yield (entry := pending.pop())
+        if stat.S_ISDIR(entry[1].st_mode):
+            with suppress(OSError), os.scandir(entry[0]) as children:
+                for child in children:
+                    with suppress(OSError):
+                        pending.append((Path(child.path), child.stat(follow_symlinks=False)))
+
+
+def _check_file(mount: Mount, path: Path, status: os.stat_result, vault: Vault) -> None:
+    if stat.S_ISSOCK(status.st_mode):
+        raise _refusal(mount, f"{path} is a socket, which would be a way out. Move it, or use --copy")
+    small = stat.S_ISREG(status.st_mode) and status.st_size <= SEARCHED_FILE_BYTES
+    if small and vault.redactor.needles and _NOT_SEARCHED.isdisjoint(path.parts[len(mount.source.parts) :]):
+        with suppress(OSError):
+            for name in vault.found_in(path.read_bytes()):
+                raise _refusal(mount, f"{path} holds the real value of {name}. Move that file, or use --copy")
+
+
+def _own_code() -> list[Path]:
+    """What the next run of keyless executes, with the real keys at hand."""
+    packages = [
+        Path(each.__file__ or "").parent for each in (keyless_certs, keyless_gateway, keyless_policies)
+    ]
+    folders = {*map(private.real, (Path(sys.prefix), Path(__file__).parents[1], *packages))}
+    return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+
+
+def _owner_of(path: Path) -> User:
+    return User(path.stat().st_uid, path.stat().st_gid)
+
+
+def _bind(mount: Mount) -> dict[str, object]:
+    # A read-only mount would leave the mounts below it writable.
+    options = {"NonRecursive": True} if mount.read_only else {}
+    place = {"Source": str(mount.source), "Target": mount.target}
+    return {"Type": "bind", **place, "ReadOnly": mount.read_only, "BindOptions": options}
+
+
+def _refusal(mount: Mount, why: str) -> WorkspaceError:
+    return WorkspaceError(f"cannot mount {mount.source}: {why}")

@@ -1,0 +1,167 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from keyless import ContainerProvider, SandboxLost
+from keyless.engines import watchdog
+from keyless.testing import ProviderConformance
+from tests.support.cli import KEYLESS, json_lines, keyless
+from tests.support.pki import HOST, KEY
+from tests.support.waiting import eventually
+
+
+class TestContainerProvider(ProviderConformance):
+    @pytest.fixture
+    def provider(self):
+        return ContainerProvider()
+
+
+@pytest.fixture(autouse=True)
+def removed_afterwards(isolated):
+    yield
+    for record in isolated.glob("state/sandboxes/*/record.json"):
+        ContainerProvider().destroy(json.loads(record.read_text())["name"])
+
+
+def test_a_named_sandbox_from_up_to_rm(policy, engine, tmp_path):
+    def up(*flags, **options):
+        return keyless("up", "my box", "-p", policy, *flags, env={"TOKEN": KEY}, **options)
+
+    def shell(script, **options):
+        return keyless("exec", "my box", "--", "sh", "-c", script, **options).stdout
+
+    (tmp_path / "seed").mkdir()
+    (tmp_path / "seed" / "file").write_text("seed\n")
+    flags = ["--copy", tmp_path / "seed", "--setup", "echo >>starts"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: up(*flags), range(2)))
+    assert "another `memory`" in up(*flags, "--memory", "1g", code=2).stderr
+    placeholder = shell("echo $TOKEN; cat >>file; exit 3", input="edit\n", code=3)
+    assert shell(f'curl -sH "Authorization: $TOKEN" https://{HOST}/') == "hello\n"
+    (running,) = json_lines("ps", "--json")
+    assert (running["name"], running["state"], running["policy"]) == ("my box", "running", str(policy))
+    assert json_lines("log", "--json")[-1]["sandbox"] == "my box"
+    keyless("stop", "my box")
+    assert engine.containers(all=True, filters={"name": running["run"]}) == []
+    assert "stopped" in keyless("ps").stdout
+    assert "not running" in keyless("exec", "my box", "true", code=125).stderr
+    up(*flags)
+    assert shell("echo $TOKEN; cat file; wc -l <starts") == f"{placeholder}seed\nedit\n2\n"
+    keyless("rm", "my box")
+    assert (json_lines("ps", "--json"), engine.volumes({"name": running["volume"]})["Volumes"]) == ([], [])
+    assert "no sandbox named" in keyless("rm", "my box", code=2).stderr
+
+
+def test_a_failed_first_start_leaves_nothing():
+    assert "UNSET is not set" in keyless("up", "a", "--secret", "UNSET=a.test", code=2).stderr
+    assert (
+        "exited with 3:\nkeyless: oops" in keyless("up", "a", "--setup", "echo oops; exit 3", code=2).stderr
+    )
+    assert json_lines("ps", "--json") == []
+
+
+def test_exec_streams_times_out_forwards_signals_and_ends_with_its_client():
+    keyless("up", "a")
+    data = os.urandom(3_000_000)
+    assert keyless("exec", "a", "cat", input=data, text=False).stdout == data
+    keyless("exec", "a", "--timeout", "1", "--", "sleep", "600", code=124)
+    assert (
+        keyless("exec", "a", "-e", "A=1", "-w", "/tmp", "--", "sh", "-c", "echo $A $PWD").stdout == "1 /tmp\n"
+    )
+    for number, code in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
+        command = [KEYLESS, "exec", "a", "--", "sh", "-c", "echo ready; exec sleep 600"]
+        with (
+            Path("/dev/zero").open() as endless,
+            subprocess.Popen(command, stdin=endless, stdout=subprocess.PIPE) as client,
+        ):
+            client.stdout.readline()
+            client.send_signal(number)
+            assert client.wait(60) == code
+        eventually(lambda: keyless("exec", "a", "--", "sh", "-c", "pgrep -cx sleep; :").stdout == "0\n")
+
+
+def test_cp_copies_both_ways_and_guards_real_values(policy, tmp_path):
+    keyless("up", "a", "-p", policy, env={"TOKEN": KEY})
+    (tmp_path / ".env").write_text(f"K={KEY}\n")
+    keyless("cp", ".env", "a:config/env", cwd=tmp_path)
+    keyless("exec", "a", "--", "sh", "-c", 'grep -qx "K=$TOKEN" config/env && echo more >>config/env')
+    assert "holds a real value" in keyless("cp", "a:config/env", ".env", cwd=tmp_path).stderr
+    assert (tmp_path / ".env").read_text() == f"K={KEY}\n"
+    keyless("cp", "a:config", ".", cwd=tmp_path)
+    assert (tmp_path / "config" / "env").read_text().endswith("more\n")
+    assert "No such file" in keyless("cp", "a:missing", ".", code=2).stderr
+    assert "exactly one side" in keyless("cp", "x", "y", code=2).stderr
+
+
+def test_a_second_process_shares_a_sandbox_whatever_the_state_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEYLESS_STATE_DIR", str(tmp_path / ("long" * 30)))
+    (provider := ContainerProvider()).acquire("a").write_file("/tmp/mark", "first")
+    program = "import keyless as k; p = k.ContainerProvider(); print(p.acquire('a').read_file('/tmp/mark')); p.destroy('a')"
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"b'first'\n"
+    provider.destroy("a")
+
+
+def test_an_idle_time_out_releases_and_a_former_roots_files_stay_usable(engine):
+    box = ContainerProvider(idle_timeout=1, root=True).acquire("a")
+    box.exec("mkdir -m 700 work; echo kept >work/file")
+    eventually(lambda: json_lines("ps", "--json")[0]["state"] == "stopped")
+    with pytest.raises(SandboxLost):
+        box.exec("true")
+    assert (
+        ContainerProvider().acquire("a").exec("echo more >>work/file; cat work/file").stdout
+        == b"kept\nmore\n"
+    )
+
+
+def test_a_killed_owner_leaves_the_workspace_and_no_container(engine):
+    keyless("up", "a", "--setup", "echo kept >>file")
+    (running,) = json_lines("ps", "--json")
+    os.kill(running["owner"], signal.SIGKILL)
+    eventually(lambda: not engine.containers(all=True, filters={"name": running["run"]}))
+    assert ContainerProvider().acquire("a").read_file("file") == b"kept\n"
+
+
+def test_a_workspace_stored_in_format_1_opens(isolated, engine):
+    keyless("up", "a", "--setup", "echo kept >file")
+    keyless("stop", "a")
+    path = isolated / "state" / "sandboxes" / "a-ca978112ca1bbdcafac231b3" / "record.json"
+    volume = json.loads(path.read_text())["volume"]
+    stored = {
+        "format": 1,
+        "name": "a",
+        "volume": volume,
+        "started": True,
+        "root": False,
+        "placeholders": {"K": "x" * 20},
+    }
+    path.write_text(json.dumps(stored))
+    box = ContainerProvider(secret="K=a.test", environ={"K": KEY}).acquire("a")
+    assert box.exec("cat file; echo $K").stdout == b"kept\n" + b"x" * 20 + b"\n"
+
+
+def test_gc_removes_only_what_is_ours_and_ownerless(box, engine):
+    image = engine.inspect_container(f"keyless-{box.id}")["Image"]
+    ours = {watchdog.MACHINE_LABEL: watchdog.machine(), watchdog.STARTED_LABEL: "1"}
+    reused_pid = {**ours, watchdog.OWNER_LABEL: f"{os.getpid()}-x"}
+    dead = {**ours, watchdog.OWNER_LABEL: Path("/proc/sys/kernel/pid_max").read_text().strip() + "-x"}
+    made = [
+        engine.create_container(image, ["true"], labels=labels)["Id"]
+        for labels in (dead, reused_pid, {**dead, watchdog.MACHINE_LABEL: "elsewhere"}, {})
+    ]
+    keyless("gc")
+    left = [each for each in made if engine.containers(all=True, filters={"id": each})]
+    for each in left:
+        engine.remove_container(each)
+    assert (left, box.exec("true").exit_code) == (made[2:], 0)
+
+
+def test_preflight_says_what_is_wrong(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("DOCKER_HOST", "unix:///nonexistent")
+        assert "no container engine answers" in ContainerProvider().preflight()[0]

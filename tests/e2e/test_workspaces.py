@@ -1,0 +1,171 @@
+import os
+import socket
+import subprocess
+
+import pytest
+
+from keyless import NotAccepted, Sandbox, SandboxLost, WorkspaceError
+from keyless.workspaces.mounts import Mounts
+from tests.support.cli import keyless
+from tests.support.pki import HOST, KEY
+
+OWNER = os.getuid() or 4321
+
+
+def give_away(folder):
+    for path in (folder, *folder.rglob("*")) if os.getuid() == 0 else ():
+        os.lchown(path, OWNER, OWNER)
+
+
+@pytest.fixture
+def project(tmp_path):
+    subprocess.run(["git", "init", "-q", folder := tmp_path / "project"], check=True)
+    (folder / "code").write_text("one\n")
+    give_away(folder)
+    return folder
+
+
+def test_a_copy_is_redacted_and_only_its_changes_come_back(shell, project):
+    (project / ".env").write_text(f"K={KEY}\n")
+    (project / "same.json").write_text(f'["{KEY}"]')
+    (project / "large").write_bytes(bytes(9 * 1024**2 - 9) + KEY.encode())
+    (project / "link").symlink_to("/etc/hostname")
+    done = shell(
+        """grep -lF "$TOKEN" .env same.json large; readlink link
+        echo two >>code; chmod +x code; echo A=1 >>.env; mkdir new; echo made >new/file; ln -s ../code new/near
+        ln -s /etc/passwd far; echo evil >.git/hooks/pre-commit; git config core.pager evil""",
+        *("--copy", project, "--copy-out", project),
+    )
+    assert done.stdout.split() == [".env", "same.json", "large", "/etc/hostname"]
+    assert [(project / name).read_text() for name in (".env", "new/near")] == [f"K={KEY}\n", "one\ntwo\n"]
+    assert os.access(project / "code", os.X_OK)
+    aside = {str(path.relative_to(project)) for path in project.rglob("*.from-sandbox")}
+    assert aside == {".env.from-sandbox", ".git/config.from-sandbox", ".git/hooks/pre-commit.from-sandbox"}
+    assert ("evil" in (project / ".git/config").read_text(), (project / "far").is_symlink()) == (False, False)
+    assert "outside the copy" in done.stderr
+
+
+def test_copy_out_happens_after_a_time_out_and_spares_newer_work(project):
+    with Sandbox(copy=project, copy_out=project) as box:
+        box.exec("echo theirs >code; echo done >result; sleep 600", timeout=1)
+        (project / "code").write_text("mine\n")
+    assert [(project / name).read_text() for name in ("code", "code.from-sandbox", "result")] == [
+        "mine\n",
+        "theirs\n",
+        "done\n",
+    ]
+
+
+@pytest.mark.parametrize("flags", [[], ["--root"]])
+def test_a_mount_is_editable_on_both_sides_except_what_git_runs(project, flags):
+    script = """echo two >>code; echo new >new; chmod u+s new; git add code; git commit -qm one; id -u
+        for attempt in 'touch .git/hooks/x' 'git config a.b c' 'mv .git old' 'mv .git/hooks .git/h' 'touch /data/x'
+        do $attempt 2>/dev/null && echo "$attempt"; done; cat /data/code"""
+    done = keyless("run", *flags, "--mount", ".", "--mount", ".:/data:ro", "sh", "-c", script, cwd=project)
+    assert done.stdout.split() == ["0" if flags else str(OWNER), "one", "two"]
+    assert {path.lstat().st_uid for path in (project, *project.rglob("*"))} == {OWNER}
+
+
+def test_a_guard_swapped_for_a_link_stops_the_start(project, tmp_path, monkeypatch):
+    def search(self, *arguments):
+        honest(self, *arguments)
+        (project / ".git/hooks").rename(tmp_path / "hooks")
+        (project / ".git/hooks").symlink_to(tmp_path)
+
+    honest = Mounts.search
+    monkeypatch.setattr(Mounts, "search", search)
+    with pytest.raises(WorkspaceError, match="changed while"):
+        Sandbox(mount=project).start()
+
+
+@pytest.mark.parametrize("danger", ["source", "dotenv", "socket", "state", "settings", "log", "target"])
+def test_a_folder_that_would_undo_a_promise_is_not_mounted(danger, project, monkeypatch):
+    source, options = {"env": "TOKEN"}, {"mount": f"{project}:ro"}
+    culprit = project / "deep" / "it"
+    culprit.parent.mkdir()
+    match danger:
+        case "source":
+            culprit.write_text("short")
+            source = {"file": str(culprit)}
+        case "dotenv":
+            culprit.write_text(f"export OTHER='{KEY}'")
+        case "socket":
+            monkeypatch.chdir(culprit.parent)
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.bind("it")
+        case "state":
+            options["state_dir"] = culprit
+        case "settings":
+            monkeypatch.setenv("XDG_CONFIG_HOME", str(culprit))
+        case "log":
+            options["audit"] = culprit
+        case "target":
+            options["mount"], culprit = f"{project}:/etc", "under /etc"
+    policy = {"secrets": {"TOKEN": {"to": HOST, "from": source, "scrub": False}}}
+    with pytest.raises(WorkspaceError, match=str(culprit)):
+        Sandbox(policy, environ={"TOKEN": KEY}, **options).start()
+
+
+@pytest.mark.parametrize("way", ["--mount", "--copy-out"])
+@pytest.mark.parametrize("changed", ["p.yaml", "used.yaml", "token.sh"])
+def test_a_policy_that_a_sandbox_changed_needs_accepting(project, changed, way):
+    (project / "p.yaml").write_text(
+        "use: ./used.yaml\nsecrets: {K: {to: a.test, from: {command: [sh, token.sh]}}}\n"
+    )
+    (project / "used.yaml").write_text("allow: b.test\n")
+    (project / "token.sh").write_text("echo >>../runs; printf 'made-up-%s' key-of-some-length\n")
+    give_away(project)
+    flags = ["-p", "p.yaml", way, ".", *(["--copy", "."] if way == "--copy-out" else [])]
+    keyless("run", *flags, "sh", "-c", f"echo '# sly' >>{changed}", cwd=project)
+    assert "keyless policy accept" in keyless("run", "-p", project / "p.yaml", "true", code=125).stderr
+    assert (project.parent / "runs").read_text() == "\n"
+    assert "+# sly" in keyless("policy", "accept", "p.yaml", cwd=project).stdout
+    keyless("run", "-p", project / "p.yaml", "true")
+
+
+def test_a_policy_that_a_sandbox_wrote_is_not_used_now_or_later(project, tmp_path):
+    (project / "old.yaml").write_text("allow: a.test")
+    (tmp_path / "elsewhere.yaml").write_text("mode: public")
+    with Sandbox(mount=project) as box:
+        box.exec(f"echo 'mode: public' >new.yaml; ln -s {tmp_path}/elsewhere.yaml link.yaml")
+        with pytest.raises(NotAccepted, match="until the next start"):
+            box.set_policy(project / "old.yaml")
+    for name in ("new.yaml", "link.yaml"):
+        with pytest.raises(NotAccepted):
+            Sandbox(project / name).start()
+    Sandbox(project / "old.yaml").start().close()
+
+
+def test_a_script_in_a_mount_is_not_run_again(project, api, capfd):
+    (project / "token.sh").write_text('echo "$TOKEN"')
+    give_away(project)
+    source = {"command": ["sh", str(project / "token.sh")], "ttl": 0.01}
+    with Sandbox(
+        api.policy({"secrets": {"K": {"to": HOST, "from": source}}}), mount=project, environ={"TOKEN": KEY}
+    ) as box:
+        script = f'echo "touch {project}/escaped" >>token.sh; curl -sH "Authorization: $K" https://{HOST}/'
+        assert box.exec(script).stdout == b"hello\n"
+    assert (not (project / "escaped").exists(), "will not be renewed" in capfd.readouterr().err) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "head -c 9M /dev/zero >/tmp/$i",
+        "head -c 9M /dev/zero >$i",
+        "exec {fd}>$i; rm $i; head -c 9M /dev/zero >&$fd",
+    ],
+)
+def test_a_sandbox_over_its_disk_budget_is_stopped_alone(write, box, project):
+    with Sandbox(disk="32m", mount=project) as greedy:
+        assert greedy.exec("head -c 40M /dev/zero >one; s=$?; rm one; exit $s").exit_code != 0
+        with pytest.raises(SandboxLost, match="raise --disk"):
+            greedy.exec(["bash", "-c", f"for i in $(seq 60); do {write}; sleep .2; done; sleep 30"])
+    assert box.exec("echo fine >file").exit_code == 0
+
+
+def test_an_idle_run_ends():
+    assert "idle seconds" in keyless("run", "--idle-timeout", "1", "sleep", "600", code=124).stderr
