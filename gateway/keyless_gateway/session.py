@@ -13,6 +13,7 @@ from keyless_gateway import limits
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import AuditError, refusal
+from keyless_gateway.links import Links
 from keyless_gateway.names import DEFAULT_POOL, Names
 from keyless_gateway.network import Network, SystemNetwork
 from keyless_gateway.secrets.broker import Broker
@@ -47,6 +48,7 @@ class Session:
         self.log = log
         self.network = network or SystemNetwork()
         self.authority = Authority()
+        self.links = Links()
         self.names = Names(address_pool)
         self.judge = Judge(policy, phase)
         self.broker = Broker(vault, self.judge)

@@ -15,8 +15,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from keyless.errors import UsageError
 from keyless_gateway.names import DEFAULT_POOL
 from keyless_policies import yamlfile
-from keyless_policies.model import Policy, Setting
+from keyless_policies.model import Setting
 from keyless_policies.options import SandboxOptions
+from keyless_policies.values import Size
 
 
 def _pool(pool: IPv4Network) -> IPv4Network:
@@ -37,6 +38,8 @@ class Settings(SandboxOptions):
     """Where logs and other state are kept."""
     base_image: str = "debian:trixie-slim"
     """The Debian image that the default and sidecar images are built on."""
+    build_memory: Annotated[Size, Field(ge=0)] = 0
+    """The memory limit of each build step. 0 turns it off."""
     address_pool: Annotated[IPv4Network, AfterValidator(_pool)] = DEFAULT_POOL
     """The range that names resolve into inside a sandbox."""
 
@@ -50,6 +53,7 @@ class Settings(SandboxOptions):
         return self.state_dir / name
 
 
+_BASES = ("image", "from", "dockerfile")
 NAMES = tuple(field.alias or name for name, field in Settings.model_fields.items())
 
 
@@ -73,13 +77,15 @@ def config_file() -> Path:
     return platformdirs.user_config_path("keyless") / "config.yaml"
 
 
-def configure(policy: Policy | None = None, flags: Mapping[str, Setting] | None = None) -> Configuration:
+def configure(
+    section: Mapping[str, Setting] | None = None, flags: Mapping[str, Setting] | None = None
+) -> Configuration:
     """Flags win over the policy's `sandbox` section, that over variables, and those over the config file."""
     variables = EnvSettingsSource(_variables_model())()
     layers = [
         _from_file(config_file()),
         {name.removeprefix("KEYLESS_").lower(): Setting(value, name) for name, value in variables.items()},
-        policy.sandbox if policy else {},
+        section or {},
         flags or {},
     ]
     values: dict[str, object] = {}
@@ -87,6 +93,12 @@ def configure(policy: Policy | None = None, flags: Mapping[str, Setting] | None 
     env: dict[str, str] = {}
     for layer in layers:
         env |= _validated(layer).env
+        if len(bases := [name for name in _BASES if name in layer]) > 1:
+            raise UsageError(
+                f"{' and '.join(layer[name].origin for name in bases)} each name a base: keep one"
+            )
+        for name in _BASES if bases else ():
+            values.pop(name, None)
         values |= {name: setting.value for name, setting in layer.items()}
         origins |= {name: setting.origin for name, setting in layer.items()}
     return Configuration(Settings.model_validate({**values, "env": env}), origins)

@@ -39,6 +39,12 @@ class Request:
     def authority(self) -> str:
         return format_authority(self.host, self.port)
 
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = "" if self.port == (443 if self.tls else 80) else f":{self.port}"
+        return f"{'https' if self.tls else 'http'}://{host}{port}{self.path}"
+
     def __str__(self) -> str:
         return f"{self.method} {self.authority}{as_sent(self.path)[:200]}"
 
@@ -52,6 +58,7 @@ class Decision:
     secrets: frozenset[str] = frozenset()  # those that this request may carry
     unsure_secrets: frozenset[str] = frozenset()  # those bound under only some readings of the path
     private: bool = False
+    follow: frozenset[str] = frozenset()
     status: int | None = None
     quiet: bool = False
 
@@ -98,7 +105,13 @@ class Judge:
             sure = first.secrets.intersection(*(other.secrets for other in others))
             unsure = first.secrets.union(*(other.secrets for other in others)) - sure
             private = first.private and all(other.private for other in others)
-            first = replace(first, secrets=sure, unsure_secrets=unsure, private=private)
+            first = replace(
+                first,
+                secrets=sure,
+                unsure_secrets=unsure,
+                private=private,
+                follow=first.follow.intersection(*(o.follow for o in others)),
+            )
         address = as_address(request.host)
         if address is None or self.policy.upstream.route(request.host, request.port):
             return first
@@ -169,7 +182,10 @@ class Judge:
             reason, allowing = Reason.ALLOWED_BY_RULE, list(filter(applies, rules.allow))
         if allowing:
             private = any(rule.opens_private for rule in allowing)
-            return Decision("allow", reason, allowing[0].origin, secrets=secrets, private=private)
+            follow = frozenset[str]().union(*(rule.follow for rule in allowing))
+            return Decision(
+                "allow", reason, allowing[0].origin, secrets=secrets, private=private, follow=follow
+            )
         if self.policy.mode == "public":
             return Decision("allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets)
         if rules.allow or rules.bindings:

@@ -1,6 +1,5 @@
 """Builds one policy from a file, the files that it uses, and flags. It reads no secret and runs nothing."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from keyless_policies.model import (
     FileSource,
     Input,
     Policy,
+    Registry,
     Route,
     Rule,
     Secret,
@@ -31,6 +31,7 @@ from keyless_policies.model import (
 )
 from keyless_policies.paths import PathPattern
 from keyless_policies.schema import AllowSection, DenySection, PolicyDocument, SecretSection, SourceSection
+from keyless_policies.values import names_a_file
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_FILES = 100
@@ -64,14 +65,13 @@ def preset_names() -> list[str]:
 def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: Flags = Flags()) -> Policy:
     """Load a policy file, or a mapping of the same shape. With neither and no flags, nothing is allowed."""
     path = Path(policy) if isinstance(policy, str | Path) else None
-    top = _read(path, str(path)) if path else _given(policy, "policy")
+    top = _top(policy)
     own = [top, *_flag_parts(flags)]
     used: dict[Path, _Part] = {}
     for part in own:
         _follow_uses(part, [path.resolve()] if path else [], used)
     parts = [*own, *used.values()]
     with_mode = next((part for part in reversed(own) if "mode" in part.document.model_fields_set), None)
-    options = top.document.sandbox.model_dump(exclude_unset=True, by_alias=True)
     authorities, authority_inputs = _authorities(top)
     loaded = Policy(
         mode=with_mode.document.mode if with_mode else "allowlist",
@@ -80,7 +80,8 @@ def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: 
         deny=tuple(rule for part in parts for rule in _rules(part, part.document.deny, "deny")),
         secrets=_secrets(own, list(used.values())),
         upstream=Upstream(_routes(top), authorities),
-        sandbox={name: Setting(value, top.source.origin("sandbox", name)) for name, value in options.items()},
+        registries=tuple(registry for part in parts for registry in _registries(part)),
+        sandbox=_options(top),
         path=path and path.absolute(),
         inputs=(*(each for part in parts for each in part.inputs), *authority_inputs),
     )
@@ -88,15 +89,25 @@ def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: 
     return loaded
 
 
+def sandbox_section(policy: str | Path | Mapping[str, object] | None) -> dict[str, Setting]:
+    """Only the options, which can be read before the rest of the policy is complete."""
+    return _options(_top(policy))
+
+
+def _top(policy: str | Path | Mapping[str, object] | None) -> _Part:
+    return _read(Path(policy), str(policy)) if isinstance(policy, str | Path) else _given(policy, "policy")
+
+
+def _options(top: _Part) -> dict[str, Setting]:
+    options = top.document.sandbox.model_dump(exclude_unset=True, by_alias=True)
+    return {name: Setting(value, top.source.origin("sandbox", name)) for name, value in options.items()}
+
+
 def _read(path: Path, name: str) -> _Part:
     content, folder = yamlfile.read_file(path, name), path.absolute().parent
     data, source = yamlfile.parse(content, name)
-    inputs = () if folder == PRESETS else (_input(path, content),)
+    inputs = () if folder == PRESETS else (Input.of(path, content),)
     return _Part(yamlfile.validate(PolicyDocument, data, source, folder), source, folder, inputs)
-
-
-def _input(path: Path, content: bytes) -> Input:
-    return Input(path.absolute(), hashlib.sha256(content).hexdigest())
 
 
 def _given(data: object, name: str) -> _Part:
@@ -149,7 +160,7 @@ def _follow_uses(part: _Part, chain: list[Path], used: dict[Path, _Part]) -> Non
 
 
 def _locate(part: _Part, entry: str) -> tuple[Path, str]:
-    if "/" in entry or entry.lower().endswith((".yaml", ".yml")):
+    if names_a_file(entry):
         name = os.path.normpath(Path(part.source.name).parent / entry) if entry[0] != "~" else entry
         return part.resolve(entry), name
     if entry.lower() not in preset_names():
@@ -184,8 +195,21 @@ def _rules(part: _Part, sections: Sequence[AllowSection | DenySection], *locatio
             every_port = HostPattern.parse(section.host, default_ports=None)
             rules.append(replace(rule, host=every_port, status=section.status, quiet=section.quiet))
         else:
-            rules.append(replace(rule, private=section.private))
+            rules.append(replace(rule, private=section.private, follow=frozenset(section.follow)))
     return rules
+
+
+def _registries(part: _Part) -> list[Registry]:
+    return [
+        Registry(
+            section.client,
+            part.source.origin("registries", index),
+            frozenset(section.methods),
+            tuple(section.paths),
+            frozenset(section.follow),
+        )
+        for index, section in enumerate(part.document.registries)
+    ]
 
 
 def _secrets(own: list[_Part], used: list[_Part]) -> dict[str, Secret]:
@@ -261,4 +285,4 @@ def _authorities(top: _Part) -> tuple[str | None, list[Input]]:
         raise top.source.error(("upstream", "ca"), problem) from None
     # Written out again, so that a private key in the same file goes no further.
     pem = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates).decode()
-    return pem, [_input(top.resolve(name), content)]
+    return pem, [Input.of(top.resolve(name), content)]

@@ -1,5 +1,6 @@
 """A loaded policy, as plain immutable values."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +42,7 @@ class Rule:
     methods: frozenset[str] | None = None
     paths: tuple[PathPattern, ...] | None = None
     private: bool = False
+    follow: frozenset[str] = frozenset()  # "redirects", "links"
     status: int | None = None
     quiet: bool = False
 
@@ -51,6 +53,17 @@ class Rule:
     def describe(self) -> str:
         methods = ",".join(sorted(self.methods)) + " " if self.methods else ""
         return " ".join([methods + self.host.text, *(path.text for path in self.paths or ())])
+
+
+@dataclass(frozen=True)
+class Registry:
+    """A rule for whichever registries a package client uses. Its paths start at each one's URL."""
+
+    client: str
+    origin: str = field(compare=False)
+    methods: frozenset[str]
+    paths: tuple[str, ...]
+    follow: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,10 @@ class Input:
     path: Path
     digest: str
 
+    @classmethod
+    def of(cls, path: Path, content: bytes) -> "Input":
+        return cls(path.absolute(), hashlib.sha256(content).hexdigest())
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -136,6 +153,7 @@ class Policy:
     deny: tuple[Rule, ...] = ()
     secrets: Mapping[str, Secret] = field(default_factory=dict)
     upstream: Upstream = Upstream()
+    registries: tuple[Registry, ...] = ()
     sandbox: Mapping[str, Setting] = field(default_factory=dict)
     path: Path | None = None
     inputs: tuple[Input, ...] = ()

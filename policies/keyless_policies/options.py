@@ -4,9 +4,18 @@ import posixpath
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from keyless_policies.values import HostPath, OneOrMany, Seconds, Section, Size, Trimmed, VariableName
+from keyless_policies.values import (
+    HostPath,
+    OneOrMany,
+    Seconds,
+    Section,
+    Size,
+    Trimmed,
+    VariableName,
+    names_a_file,
+)
 
 # Any other capability could add an interface, reach the host or its files, or lift a limit.
 GRANTABLE_CAPABILITIES = frozenset(
@@ -89,6 +98,10 @@ def _mount(value: object) -> object:
     return {"source": source, "target": rest[0].strip() if rest else WORKSPACE, "read_only": mode == "ro"}
 
 
+def _agent(text: str, info: ValidationInfo) -> str:
+    return str((info.context or Path.cwd()) / Path(text).expanduser()) if names_a_file(text) else text.lower()
+
+
 class SandboxOptions(Section):
     @model_validator(mode="before")
     @classmethod
@@ -102,6 +115,14 @@ class SandboxOptions(Section):
 
     image: Trimmed | None = None
     """An image to use as it is, in place of the default."""
+    base: Trimmed | None = Field(default=None, alias="from")
+    """A Debian or Ubuntu image, to which the user, git and Node are added."""
+    dockerfile: HostPath | None = None
+    """A Dockerfile, or its folder."""
+    install: OneOrMany[str] = []
+    """Shell commands that run as root when the image is built."""
+    agent: Annotated[Trimmed, AfterValidator(_agent)] | None = None
+    """A coding agent to install and configure, by name or as a file."""
     copy_in: HostPath | None = Field(default=None, alias="copy")
     """A folder to copy into /workspace, with real values replaced by placeholders."""
     copy_out: HostPath | None = None

@@ -57,12 +57,17 @@ def _host_alone(value: object) -> object:
     return {"host": value} if isinstance(value, str) else value
 
 
+type Methods = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_method)]], Field(min_length=1)]
+type Paths = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_path)]], Field(min_length=1)]
+type Followed = OneOrMany[Annotated[Literal["redirects", "links"], Folded]]
+
+
 class RuleSection(Section):
     host: Annotated[Trimmed, AfterValidator(_host)]
     """A name, `*.name`, address or range, with an optional `:port` or `:*`."""
-    methods: Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_method)]], Field(min_length=1)] = []
+    methods: Methods = []
     """The HTTP methods that the rule matches. Left out, it matches all."""
-    paths: Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_path)]], Field(min_length=1)] = []
+    paths: Paths = []
     """The paths that the rule matches: `*` is one segment, `**` any number. Left out, it matches all."""
 
 
@@ -71,6 +76,19 @@ class AllowSection(RuleSection):
     """A name, `*.name`, address or range. Ports 80 and 443, unless `:port` or `:*` follows."""
     private: bool = False
     """Let the host resolve to a private or loopback address."""
+    follow: Followed = []
+    """Also allow downloads from where its responses redirect, or link to Python packages."""
+
+
+class RegistrySection(Section):
+    client: Annotated[Literal["pip", "npm", "apt"], Folded]
+    """The client whose configuration names the registries."""
+    methods: Methods = ["GET", "HEAD"]
+    """The HTTP methods to allow."""
+    paths: Paths = ["/**"]
+    """The paths to allow, below each registry's URL."""
+    follow: Followed = []
+    """As in an allow rule."""
 
 
 class DenySection(RuleSection):
@@ -144,6 +162,8 @@ class PolicyDocument(Section):
     """Presets and other policy files to add."""
     allow: AllowRules = []
     """Requests to let through."""
+    registries: OneOrMany[RegistrySection] = []
+    """Package registries to let through, found when the sandbox starts."""
     deny: DenyRules = []
     """Requests to refuse, whatever else allows them."""
     secrets: Annotated[

@@ -27,4 +27,5 @@ def same_rules(one: Policy, other: Policy) -> bool:
 
 
 def _rules(policy: Policy) -> object:
-    return policy.mode, frozenset(policy.allow), frozenset(policy.deny), dict(policy.secrets), policy.upstream
+    rules = frozenset(policy.allow), frozenset(policy.deny), frozenset(policy.registries)
+    return policy.mode, rules, dict(policy.secrets), policy.upstream

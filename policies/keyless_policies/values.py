@@ -33,6 +33,11 @@ def parse_seconds(text: str) -> float:
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
+def names_a_file(text: str) -> bool:
+    """As against a preset or an agent."""
+    return "/" in text or text.lower().endswith((".yaml", ".yml"))
+
+
 def _as_list(value: object) -> object:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 

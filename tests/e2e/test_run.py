@@ -63,6 +63,7 @@ def test_the_environment_holds_nothing_of_the_hosts(tmp_path):
         "LANG",
         "NPM_CONFIG_PREFIX",
         "GIT_CONFIG_SYSTEM",
+        "PIP_BREAK_SYSTEM_PACKAGES",
         "HOSTNAME",
         "PWD",
     }

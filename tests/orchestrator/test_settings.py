@@ -13,7 +13,9 @@ def test_flags_win_over_the_policy_then_variables_then_the_file(monkeypatch):
     monkeypatch.setenv("KEYLESS_PIDS", "20")
     monkeypatch.setenv("KEYLESS_MEMORY", "2g")
     policy = load_policy({"sandbox": {"memory": "3 GiB", "timeout": "2m"}})
-    made = configure(policy, {"timeout": Setting("5", "--timeout"), "env": Setting(["B=a=b"], "--env")})
+    made = configure(
+        policy.sandbox, {"timeout": Setting("5", "--timeout"), "env": Setting(["B=a=b"], "--env")}
+    )
     settings = made.settings
     assert (settings.cpus, settings.pids, settings.memory, settings.timeout) == (1, 20, 3 * 1024**3, 5)
     assert settings.env == {"A": "file", "B": "a=b"}

@@ -15,7 +15,14 @@ from hypercorn.trio import serve
 
 from tests.support.pki import CA, KEY
 
-MEGABYTE = bytes(1_000_000)
+
+def replying(body, status=200, **fields):
+    async def route(scope, receive, send):
+        pairs = [(name.replace("_", "-").encode(), value.encode()) for name, value in fields.items()]
+        await send({"type": "http.response.start", "status": status, "headers": pairs})
+        await send({"type": "http.response.body", "body": body})
+
+    return route
 
 
 def wheel():
@@ -30,11 +37,11 @@ def wheel():
 
 
 class Api:
-    def __init__(self, folder):
+    def __init__(self, folder, hosts):
         self.folder = folder
+        self.hosts = hosts
         self.seen = []
         self.routes = {}
-        self.downloaded = 0
         self.port = self.plain_port = None
 
     def credentials(self):
@@ -43,7 +50,7 @@ class Api:
     def policy(self, document):
         """Writes the policy, with every test host routed here."""
         routes = {
-            "*.example.test": f"127.0.0.1:{self.port}",
+            **dict.fromkeys(("*.example.test", *self.hosts), f"127.0.0.1:{self.port}"),
             "*.example.test:80": f"127.0.0.1:{self.plain_port}",
         }
         upstream = {"connect_to": routes, "ca": str(self.folder / "ca.pem"), **document.get("upstream", {})}
@@ -87,7 +94,7 @@ class Api:
                 if not message.get("more_body"):
                     return
 
-        if route := self.routes.get(path):
+        if route := self.routes.get(path) or self.routes.get("*"):
             await route(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.accept"})
@@ -100,14 +107,6 @@ class Api:
             await reply(b"who are you?\n", 401, www_authenticate='Basic realm="test"')
         elif path == "/echo":
             await reply(json.dumps(headers).encode() + b"\n", x_echo=credential)
-        elif path == "/upload":
-            await reply(b"%d\n" % sum([len(chunk) async for chunk in chunks()]))
-        elif path.startswith("/megabytes/"):
-            await reply(b"", more=True)
-            for _ in range(int(path.split("/")[2])):
-                await send({"type": "http.response.body", "body": MEGABYTE, "more_body": True})
-                self.downloaded += 1
-            await send({"type": "http.response.body"})
         elif path == "/simple/tiny/":
             await reply(
                 b'<a href="/tiny-1.0-py3-none-any.whl">tiny-1.0-py3-none-any.whl</a>',
@@ -137,10 +136,10 @@ class Api:
 
 
 @contextmanager
-def running_api(folder, certificate=None):
-    api = Api(folder)
+def running_api(folder, certificate=None, hosts=()):
+    api = Api(folder, hosts)
     CA.cert_pem.write_to_path(folder / "ca.pem")
-    (certificate or CA.issue_cert("*.example.test")).private_key_and_cert_chain_pem.write_to_path(
+    (certificate or CA.issue_cert("*.example.test", *hosts)).private_key_and_cert_chain_pem.write_to_path(
         folder / "server.pem"
     )
     secure, plain = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import trio
 from h2.errors import ErrorCodes
@@ -15,7 +16,7 @@ from keyless_gateway.http.relay import Relay
 from keyless_gateway.http.upstreams import Upstreams
 from keyless_gateway.secrets.broker import Carried
 from keyless_gateway.session import Session
-from keyless_policies.addresses import Address
+from keyless_policies.addresses import Address, Scope, scope_of
 from keyless_policies.decide import Decision, Request, deny
 from keyless_policies.reasons import Reason
 
@@ -106,7 +107,7 @@ class Exchange:
             )
         for method in reversed(requests.methods_of(head)):
             request = replace(self._request, method=method)
-            decision = session.judge.decide(request)
+            decision = session.links.decide(session.judge, request)
             try:
                 session.broker.check(request, decision, carried)
             except Refusal:
@@ -127,16 +128,16 @@ class Exchange:
                 raise refusal(Reason.SECRET_UNAVAILABLE, f"The host could not renew {name}.") from None
         if upstream := self._upstreams.reuse(request, decision):
             try:
-                return await self._relay(upstream, request, carried)
+                return await self._relay(upstream, request, decision, carried)
             except Refusal:
                 # A server may close an idle connection just as we use it.
                 repeatable = request.method in _REPEATABLE and not self._client.has_body
                 if not (repeatable and upstream.failure and not upstream.has_response):
                     raise
                 self._release_upstream()
-        await self._relay(await self._upstreams.open(request, decision), request, carried)
+        await self._relay(await self._upstreams.open(request, decision), request, decision, carried)
 
-    async def _relay(self, upstream: Channel, request: Request, carried: Carried) -> None:
+    async def _relay(self, upstream: Channel, request: Request, decision: Decision, carried: Carried) -> None:
         session, client = self._session, self._client
         self._upstream, self._address = upstream, self._upstreams.address_of(upstream)
         if session.judge is not self._first_judge:  # it changed while we dialled
@@ -148,6 +149,11 @@ class Exchange:
         relay = Relay(
             client, upstream, self._entry, session.vault.scrubber if self._scrubbed else None, request.host
         )
+        if decision.follow:
+            private = (
+                decision.private and self._address is not None and scope_of(self._address) is Scope.PRIVATE
+            )
+            relay.watch_links = partial(session.links.watch, request, decision, private=private)
         await relay.run(head)
 
     async def _refuse(self, decision: Decision) -> None:

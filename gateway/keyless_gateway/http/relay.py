@@ -1,6 +1,6 @@
 """Moves an allowed request's body up and its response down, each as fast as the other end reads."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import trio
@@ -11,6 +11,7 @@ from keyless_gateway.audit.entry import Entry
 from keyless_gateway.errors import Broken, Refusal, refusal, ungrouped
 from keyless_gateway.http import requests
 from keyless_gateway.http.channel import Channel, is_unframed
+from keyless_gateway.links import LinkReader
 from keyless_gateway.scrub.response import ResponseScrubber
 from keyless_gateway.scrub.scrubber import Scrubber
 from keyless_gateway.scrub.websocket import FrameScrubber
@@ -28,6 +29,7 @@ class Relay:
         self._entry = entry
         self._scrubber = scrubber
         self._host = host
+        self.watch_links: Callable[[Response], LinkReader | None] | None = None
 
     async def run(self, head: Request) -> None:
         client = self._client
@@ -67,6 +69,7 @@ class Relay:
             response = await upstream.response()
         except Broken as error:
             raise self._failed(f"gave no response: {error}") from None
+        links = self.watch_links(response) if self.watch_links else None
         was_unframed = is_unframed(response)
         scrubbing = self._scrubber and ResponseScrubber(self._scrubber, response, has_body=upstream.has_body)
         try:
@@ -77,6 +80,8 @@ class Relay:
                 response.headers["Transfer-Encoding"] = "chunked"
             await self._send_head(response, has_body=upstream.has_body)
             while data := await self._read():
+                if links:
+                    await self._send(links.feed(data))
                 await self._send(scrubbing.feed(data) if scrubbing else (data,))
             if scrubbing:
                 await client.write(scrubbing.finish())

@@ -3,12 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from keyless.cli import flags
 from keyless.cli.console import NO, Command, group
-from keyless.settings import configure
 from keyless.text import counted, printable
 from keyless.workspaces import acceptance
 from keyless_policies.decide import Judge, Request
@@ -57,10 +57,14 @@ def explain(
 
 
 @app.command(cls=Command)
-def accept(file: File, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False) -> None:
+@flags.with_options(["use", "agent"])
+def accept(
+    file: File, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False, **options: Any
+) -> None:
     """Show how a policy that a sandbox could write to has changed, and let it be used again."""
-    settings = configure().settings
-    if not (changes := acceptance.changes(load_policy(file), settings)):
+    plan = flags.plan_from({**options, "policy": file})
+    settings = plan.settings
+    if not (changes := acceptance.changes(plan.policy, settings)):
         print(printable(f"{file} has no change to accept"))
         return
     for line in (line for change in changes for line in change.difference()):

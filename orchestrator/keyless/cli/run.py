@@ -1,22 +1,43 @@
 """`keyless run`."""
 
+import sys
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
 from keyless.cli import flags
+from keyless.errors import UsageError
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="[-- CMD...]", help="Default: a shell.")]
+_PROMPT_CHARACTERS = 100_000  # Linux limits one argument to 128 KiB
+
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- CMD...]", help="Default: a shell, or the agent.")
+]
 
 
 @flags.with_options()
-def run(command: Words = None, **options: Any) -> None:
+def run(
+    command: Words = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Give --agent this one prompt.")] = None,
+    **options: Any,
+) -> None:
     """Run one command in a fresh sandbox, which is removed afterwards.
 
     Exits with the command's code: 124 on time-out, 137 on out-of-memory, 125 if keyless itself failed.
     """
-    plan = replace(flags.plan_from(options), command=command or ())
+    plan = flags.plan_from(options)
+    if prompt is not None and (command or not plan.agent):
+        raise UsageError("--prompt goes with --agent, and in place of a command")
+    if plan.agent and not command:
+        if prompt is None and not sys.stdin.isatty():
+            prompt = sys.stdin.read(_PROMPT_CHARACTERS + 1)
+        if prompt is not None and not 0 < len(prompt.strip().encode(errors="replace")) <= _PROMPT_CHARACTERS:
+            raise UsageError(
+                "the agent needs a terminal, or a prompt of up to 100 kB by --prompt or on stdin"
+            )
+        command = plan.agent.command(prompt)
+    plan = replace(plan, command=command or ())
     import trio
 
     from keyless.cli.foreground import run_in_foreground

@@ -11,18 +11,22 @@ from keyless.errors import EngineError
 _SMALL_FILE_BYTES = 16 * 1024**2
 
 
-def pack(files: Mapping[str, bytes], folders: Mapping[str, tuple[int, int]] | None = None) -> bytes:
-    """Files that root owns and all may read, and folders with their owner and group."""
+def pack(
+    files: Mapping[str, bytes],
+    owned: Mapping[str, bytes | None] | None = None,
+    owner: tuple[int, int] = (0, 0),
+) -> bytes:
+    """Files that root owns, then files and folders (None) of the owner's. All may read them."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for path, (uid, gid) in (folders or {}).items():
-            entry = _entry(path, 0o755)
-            entry.type, entry.uid, entry.gid = tarfile.DIRTYPE, uid, gid
-            archive.addfile(entry)
-        for path, content in files.items():
-            entry = _entry(path, 0o644)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
+        for entries, ids in ((files, (0, 0)), (owned or {}, owner)):
+            for path, content in entries.items():
+                entry = tarfile.TarInfo(path.lstrip("/"))
+                entry.type, entry.mode = (
+                    (tarfile.DIRTYPE, 0o755) if content is None else (tarfile.REGTYPE, 0o644)
+                )
+                entry.size, entry.mtime, (entry.uid, entry.gid) = len(content or b""), int(time.time()), ids
+                archive.addfile(entry, io.BytesIO(content or b""))
     return buffer.getvalue()
 
 
@@ -39,9 +43,3 @@ async def read_small_file(engine: Engine, container: str, path: str) -> bytes:
             return file.read() if file else b""
 
     return await engine.find(read) or b""
-
-
-def _entry(path: str, mode: int) -> tarfile.TarInfo:
-    entry = tarfile.TarInfo(path.lstrip("/"))
-    entry.mode, entry.mtime = mode, int(time.time())
-    return entry

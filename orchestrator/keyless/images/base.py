@@ -1,13 +1,22 @@
-"""Gets an image that we do not build: from the engine, from a registry, or from Debian's packages."""
+"""Gets an image that we do not build, and pins its tag to what it first meant."""
 
+import re
 import shutil
 import tempfile
+from contextlib import suppress
 
 import trio
 
 from keyless.engines.engine import Engine, EngineRefusal
 from keyless.errors import BuildError
+from keyless.images import failures, names
+from keyless.images.names import image_id
 from keyless.images.progress import Progress
+
+_PAUSES = (1, 2)
+_FINAL = re.compile(
+    r"not found|manifest unknown|denied|unauthorized|invalid|no matching|no space", re.IGNORECASE
+)
 
 DEBIAN_SUITE = "trixie"
 DEBIAN_IMAGE = f"debian:{DEBIAN_SUITE}-slim"
@@ -21,19 +30,34 @@ _BOOTSTRAP = [
 ]
 
 
-async def image_id(engine: Engine, reference: str) -> str | None:
-    found = await engine.find(engine.api.inspect_image, reference)
-    return found["Id"] if found else None
+def pin_of(reference: str) -> str:
+    return names.reference("pin", reference)
 
 
-async def find_base(engine: Engine, reference: str) -> str | None:
+async def find_local(engine: Engine, reference: str) -> str | None:
     found = await image_id(engine, reference)
     return found or (await image_id(engine, BOOTSTRAPPED_IMAGE) if reference == DEBIAN_IMAGE else None)
 
 
-async def fetch_base(engine: Engine, reference: str, progress: Progress) -> str:
+async def has_moved(engine: Engine, reference: str, used: str) -> str | None:
+    """Where the tag now means another image than this one: "here" or "in its registry"."""
+    about = await engine.find(engine.api.inspect_image, reference)
+    digests = [each.partition("@")[2] for each in (about or {}).get("RepoDigests") or ()]
+    if about is None:
+        about = await engine.find(engine.api.inspect_image, used)
+        digests = [each.partition("@")[2] for each in (about or {}).get("RepoDigests") or ()]
+    if digests and "@" not in reference:
+        with suppress(EngineRefusal):  # a registry that does not answer leaves the pin as it is
+            if (await engine.call(engine.api.inspect_distribution, reference))["Descriptor"][
+                "digest"
+            ] not in digests:
+                return "in its registry"
+    return "here" if about and about["Id"] != used else None
+
+
+async def fetch(engine: Engine, reference: str, progress: Progress) -> str:
     try:
-        return await pull(engine, reference, progress)
+        return await _pull(engine, reference, progress)
     except BuildError as error:
         if reference != DEBIAN_IMAGE:
             raise
@@ -43,7 +67,7 @@ async def fetch_base(engine: Engine, reference: str, progress: Progress) -> str:
     return await _bootstrap(engine, progress)
 
 
-async def pull(engine: Engine, reference: str, progress: Progress) -> str:
+async def _pull(engine: Engine, reference: str, progress: Progress) -> str:
     def follow() -> None:
         for event in engine.api.pull(reference, stream=True, decode=True):
             trio.from_thread.check_cancelled()
@@ -51,11 +75,17 @@ async def pull(engine: Engine, reference: str, progress: Progress) -> str:
                 raise EngineRefusal(event["error"], None)
             trio.from_thread.run_sync(task.update, f"{event.get('status', '')} {event.get('progress', '')}")
 
-    try:
-        with progress.task(f"pulling {reference}") as task:
-            await engine.call(follow)
-    except EngineRefusal as error:
-        raise BuildError(f"cannot pull the image {reference}: {error}") from None
+    with progress.task(f"pulling {reference}") as task:
+        for pause in (*_PAUSES, None):
+            try:
+                await engine.call(follow)
+                break
+            except EngineRefusal as error:
+                if pause is None or _FINAL.search(str(error)):
+                    cause = failures.cause_in(str(error))
+                    raise BuildError(f"cannot pull the image {reference}{cause}: {error}") from None
+                progress.tell(f"pulling {reference} failed, and will be tried again: {error}")
+                await trio.sleep(pause)
     return str((await engine.call(engine.api.inspect_image, reference))["Id"])
 
 

@@ -1,104 +1,154 @@
-"""Builds an image one step at a time. A step's image is named for its parent and its exact inputs."""
+"""Builds a recipe one step at a time. A step's image is named for its parent and its exact inputs."""
 
-import fcntl
-import hashlib
-import json
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
 
 import trio
 
-from keyless.engines import archives
 from keyless.engines.engine import Engine
 from keyless.errors import BuildError
-from keyless.images import base, hostnet, recipes
-from keyless.images.progress import Progress, Task
-from keyless.images.recipes import Step
+from keyless.hostfiles import locked
+from keyless.images import base, failures, names, recipes
+from keyless.images.dockerfiles import Dockerfile
+from keyless.images.failures import BuildLog
+from keyless.images.names import image_id
+from keyless.images.progress import Progress
+from keyless.images.recipes import Recipe
+from keyless.images.steps import run_step
 from keyless.settings import Settings
 
-_LAST_LINES = 15
+type Status = Literal["ready", "to build", "stale", "missing"]
 
 
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    status: Status
+    reference: str | None = None
+    id: str | None = None
+    note: str = ""
+
+
+@dataclass
 class Builder:
-    def __init__(self, engine: Engine, settings: Settings, progress: Progress) -> None:
-        self._engine = engine
-        self._settings = settings
-        self._progress = progress
+    engine: Engine
+    settings: Settings
+    progress: Progress
+    refresh: bool = False  # ask whether tags have moved, and follow them
+    force: bool = False
+    dry_run: bool = False
+    is_private: Callable[[Path], bool] = lambda path: False  # a file that stays out of a Dockerfile's context
+    _done: set[str] = field(default_factory=set)
+    _failed: dict[str, BuildError] = field(default_factory=dict)
 
-    async def sandbox_image(self) -> str:
-        if reference := self._settings.image:
-            if not await base.image_id(self._engine, reference):
-                await base.pull(self._engine, reference, self._progress)
-            return reference
-        return await self.build(recipes.DEFAULT)
+    async def build(self, recipe: Recipe) -> str:
+        """The image's name."""
+        return str((await self.stages(recipe))[-1].reference)
 
-    async def sidecar_image(self) -> str:
-        return await self.build(recipes.SIDECAR)
+    async def stages(self, recipe: Recipe) -> list[Stage]:
+        if isinstance(recipe.base, Path):
+            stages = await self._dockerfile(recipe.base)
+        else:
+            stages = [await self._base(recipe.base, pinned=bool(recipe.steps))]
+        for step in recipe.steps:
+            parents = [stages[-1]]
+            if step is recipes.BASICS:
+                if await self._has_basics(stages[-1]):
+                    continue
+                parents.append(await self._default())
+            lender = parents[-1].id
+            make = partial(run_step, self.engine, step, str(parents[0].id), lender=lender)
+            stages.append(await self._stage(step.name, step.title, parents, step.script, make))
+        return stages
 
-    async def build(self, steps: Sequence[Step]) -> str:
-        engine, reference = self._engine, self._settings.base_image
-        if not (parent := await base.find_base(engine, reference)):
-            async with self._alone(reference):
-                parent = await base.find_base(engine, reference) or await base.fetch_base(
-                    engine, reference, self._progress
-                )
-        for step in steps:
-            reference = f"keyless/{step.name}:{_digest([parent, step.script, step.env])}"
-            if not (built := await base.image_id(engine, reference)):
-                async with self._alone(reference):
-                    built = await base.image_id(engine, reference) or await self._run(step, parent, reference)
-            parent = built
-        return reference
+    async def _default(self) -> Stage:
+        return (await self.stages(recipes.default(self.settings)))[-1]
 
-    @asynccontextmanager
-    async def _alone(self, reference: str) -> AsyncIterator[None]:
-        with (self._settings.state_folder("locks") / _digest(reference)).open("w") as lock:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    await trio.sleep(0.2)
-            yield
+    async def _has_basics(self, stage: Stage) -> bool:
+        about = stage.id and await self.engine.call(self.engine.api.inspect_image, stage.id)
+        return bool(about and ((about["Config"] or {}).get("Labels") or {}).get(names.BASICS_LABEL))
 
-    async def _run(self, step: Step, parent: str, reference: str) -> str:
-        engine, api = self._engine, self._engine.api
-        config = {"Image": parent, "Entrypoint": ["/bin/sh"], "User": "0:0", "OpenStdin": True}
-        with self._progress.task(f"building {step.title}") as task:
-            async with engine.container("build", config) as container:
-                await engine.call(api.put_archive, container, "/", archives.pack(hostnet.build_files()))
-                await engine.call(api.start, container)
-                await self._execute(container, step, reference, task)
-                repository, tag = reference.split(":")
-                # The build container's labels would mark every container made from the image as ours.
-                clean = {
-                    "Entrypoint": [],
-                    "Cmd": ["/bin/sh"],
-                    "Labels": {"keyless.owner": "", "keyless.role": ""},
-                }
-                return str((await engine.call(api.commit, container, repository, tag, conf=clean))["Id"])
+    async def _base(self, reference: str, *, pinned: bool = True) -> Stage:
+        engine, name = self.engine, base.pin_of(reference) if pinned else reference
+        if not self.refresh and (used := await image_id(engine, name)):
+            return Stage(reference, "ready", name, used)
+        async with locked(self.settings.state_folder("locks") / names.digest(reference)):
+            used = await image_id(engine, name) or await base.find_local(engine, reference)
+            moved = (
+                used
+                and self.refresh
+                and name not in self._done
+                and await base.has_moved(engine, reference, used)
+            )
+            if self.dry_run:
+                status: Status = "stale" if moved else "ready" if used else "missing"
+                note = f"the tag has moved {moved}" if moved else "" if used else "to pull"
+                return Stage(reference, status, name, used, note)
+            if not used or moved == "in its registry":
+                await self._once(reference, partial(base.fetch, engine, reference, self.progress))
+            if not used or moved:
+                used = await base.find_local(engine, reference)
+            if pinned:
+                await engine.call(engine.api.tag, used, *name.split(":"), force=True)
+            self._done.add(name)
+        return Stage(reference, "ready", name, used)
 
-    async def _execute(self, container: str, step: Step, reference: str, task: Task) -> None:
-        engine = self._engine
-        command = ["/bin/sh", "-c", f'/bin/sh -ec "$0" && rm -r {hostnet.FOLDER}', step.script]
-        # Given to the command and not to its container, these stay out of the image.
-        created = await engine.call(
-            engine.api.exec_create, container, command, environment=hostnet.build_variables()
-        )
-        path = self._settings.state_folder("builds") / f"{reference.split('/')[1].replace(':', '-')}.log"
-        lines: deque[str] = deque(maxlen=_LAST_LINES)
-        with closing(await engine.start_exec(created["Id"])) as output, path.open("wb", buffering=0) as log:
-            while frame := await output.receive():
-                log.write(frame[1])
-                lines.extend(filter(str.strip, frame[1].decode(errors="replace").splitlines()))
-                task.update(lines[-1] if lines else "")
-        if code := await engine.exit_code(created["Id"]):
-            tail = "".join(f"\n  {line}" for line in lines)
-            raise BuildError(
-                f"building {step.title} failed with exit code {code}:{tail}\nThe full log is {path}"
+    async def _dockerfile(self, path: Path) -> list[Stage]:
+        if self.dry_run and not path.exists():
+            return [Stage(str(path), "missing", note="there is no such file")]
+        dockerfile = await trio.to_thread.run_sync(Dockerfile, path, self.is_private)
+        bases = {position: await self._base(image) for position, image in dockerfile.bases().items()}
+        default = [await self._default()] if dockerfile.wants_default else []
+
+        async def make(reference: str, *, memory: int, log: BuildLog) -> None:
+            pins = {position: str(stage.reference) for position, stage in bases.items()}
+            lent = default[0].reference if default else None
+            await dockerfile.build(
+                self.engine, reference, pins, lent, fresh=self.force, memory=memory, log=log
             )
 
+        parents = [*bases.values(), *default]
+        return [*parents, await self._stage("dockerfile", str(path), parents, dockerfile.digest, make)]
 
-def _digest(inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+    async def _stage(
+        self, kind: str, title: str, parents: list[Stage], inputs: str, make: Callable[..., Awaitable[None]]
+    ) -> Stage:
+        engine = self.engine
+        reference = names.reference(kind, [[parent.id for parent in parents], inputs])
+
+        async def build() -> None:
+            with (
+                self.progress.task(f"building {title}") as task,
+                failures.build_log(self.settings, reference, task) as log,
+            ):
+                await make(reference, memory=self.settings.build_memory, log=log)
+
+        built = await image_id(engine, reference)
+        if self.dry_run:
+            stale = any(parent.status != "ready" for parent in parents)
+            return Stage(
+                title,
+                "stale" if built and stale else "to build" if self.force or not built else "ready",
+                reference,
+                built,
+            )
+        if self.force or not built:
+            async with locked(self.settings.state_folder("locks") / names.digest(reference)):
+                if reference not in self._done and (self.force or not await image_id(engine, reference)):
+                    await self._once(reference, build)
+                    self._done.add(reference)
+            built = await image_id(engine, reference)
+        return Stage(title, "ready", reference, built)
+
+    async def _once(self, key: str, work: Callable[[], Awaitable[object]]) -> None:
+        """What has failed for one recipe is not tried again for the next."""
+        if key not in self._failed:
+            try:
+                await work()
+                return
+            except BuildError as error:
+                self._failed[key] = error
+        raise self._failed[key]

@@ -1,28 +1,89 @@
-"""What a build needs to get through a company's proxy. None of it stays in the image."""
+"""What a build needs to get through a company's proxy and to its mirrors. None of it stays in the image."""
 
 import os
+import re
 import ssl
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import certifi
 
+from keyless import registries
 from keyless_certs.trust import BUNDLE_VARIABLES
 
 FOLDER = "/keyless-build"
-_BUNDLE = f"{FOLDER}/ca.pem"
-_APT_CONFIG = f"{FOLDER}/apt.conf"
+_TRUST_VARIABLES = (*BUNDLE_VARIABLES, "NODE_EXTRA_CA_CERTS")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+_APT_CONFIG = 'Acquire::https::CAInfo "{}/ca.pem"; Acquire::Retries "2";\n'
+_VARIABLE_BYTES = 120_000  # Linux limits each to 128 KiB
+
+# A Dockerfile has no way to be lent a file. But builders pass the proxy arguments to each RUN, and keep them
+# out of the image and its history, so the two that nothing uses carry a script and the certificates.
+RUN_PREFIX = 'eval "$FTP_PROXY"; '
 
 
 def build_files() -> dict[str, bytes]:
-    roots = Path(ssl.get_default_verify_paths().cafile or certifi.where()).read_bytes()
-    return {_BUNDLE: roots, _APT_CONFIG: f'Acquire::https::CAInfo "{_BUNDLE}";\n'.encode()}
-
-
-def build_variables() -> dict[str, str]:
     return {
-        **{name: value for name, value in os.environ.items() if name.lower() in _PROXY_VARIABLES},
-        **dict.fromkeys((*BUNDLE_VARIABLES, "NODE_EXTRA_CA_CERTS"), _BUNDLE),
-        "APT_CONFIG": _APT_CONFIG,
+        f"{FOLDER}/ca.pem": "".join(_roots()).encode(),
+        f"{FOLDER}/apt.conf": _APT_CONFIG.format(FOLDER).encode(),
+    }
+
+
+def build_variables(folder: str = FOLDER) -> dict[str, str]:
+    return {
+        **_proxy_variables(),
+        **registries.client_variables("pip"),
+        **registries.client_variables("npm"),
+        **_trust_variables(folder),
         "DEBIAN_FRONTEND": "noninteractive",
     }
+
+
+def dockerfile_arguments() -> dict[str, str]:
+    roots, folder = "".join(_roots())[: 2 * _VARIABLE_BYTES], "/dev/shm"
+    roots = roots[: roots.rfind("-----BEGIN")] if len(roots) == 2 * _VARIABLE_BYTES else roots
+    exports = " ".join(f"{name}={value}" for name, value in _trust_variables(folder).items())
+    script = (
+        f"""printf %s '{roots[:_VARIABLE_BYTES]}'"$ftp_proxy" >{folder}/ca.pem; unset FTP_PROXY ftp_proxy; """
+        f"printf %s '{_APT_CONFIG.format(folder)}' >{folder}/apt.conf; export {exports}"
+    )
+    return {**_proxy_variables(), "FTP_PROXY": script, "ftp_proxy": roots[_VARIABLE_BYTES:]}
+
+
+def network_mode() -> str:
+    """A proxy on this machine's loopback can be reached only from its own network."""
+    hosts = {
+        urlsplit(url if "//" in url else f"//{url}").hostname
+        for name, url in _proxy_variables().items()
+        if name.lower() != "no_proxy"
+    }
+    return "host" if hosts & {"localhost", "127.0.0.1", "::1"} else "default"
+
+
+def _proxy_variables() -> dict[str, str]:
+    given = {
+        name.lower(): value
+        for name, value in os.environ.items()
+        if name.lower() in _PROXY_VARIABLES and value
+    }
+    return {spelling: value for name, value in given.items() for spelling in (name, name.upper())}
+
+
+def _trust_variables(folder: str) -> dict[str, str]:
+    return {**dict.fromkeys(_TRUST_VARIABLES, f"{folder}/ca.pem"), "APT_CONFIG": f"{folder}/apt.conf"}
+
+
+def _roots() -> list[str]:
+    """Every certificate that the host's tools trust, with those that are not public first."""
+
+    def read(path: str | None) -> list[str]:
+        with suppress(OSError):
+            text = Path(path or os.devnull).read_text(errors="replace")
+            return [found + "\n" for found in _CERTIFICATE.findall(text)]
+        return []
+
+    paths = dict.fromkeys([ssl.get_default_verify_paths().cafile, *map(os.environ.get, _TRUST_VARIABLES)])
+    public = read(certifi.where())
+    return [*dict.fromkeys(each for path in paths for each in read(path) if each not in public), *public]

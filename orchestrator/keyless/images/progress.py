@@ -34,6 +34,9 @@ class Progress:
         self._spinner = Spinner("dots")
         self._live: Live | None = None
 
+    def tell(self, text: str) -> None:
+        self._console.print(f"keyless: {printable(text)}")
+
     def warn(self, text: str) -> None:
         """Said even when quiet."""
         say(text)

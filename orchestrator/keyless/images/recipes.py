@@ -1,10 +1,23 @@
 """What goes into the images that keyless builds."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
+from keyless.agents.definitions import Agent
+from keyless.errors import UsageError
+from keyless.settings import Settings
+
 _SCRIPTS = Path(__file__).with_name("scripts")
+# A mount's owner may stand in for the user, and is in its group.
+_INSTALL = """
+export HOME=/home/sandbox PATH=/home/sandbox/.local/bin:$PATH NPM_CONFIG_PREFIX=/home/sandbox/.local
+export PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore PIP_NO_CACHE_DIR=1
+mkdir -p "$HOME" && cd "$HOME"
+/bin/sh -ec {}
+find "$HOME" ! -user 10001 -exec chown -h 10001:10001 {{}} +
+find "$HOME" ! -type l ! -path "$HOME/.ssh*" ! -perm -g+rw -exec chmod g+rwX {{}} +
+"""
 
 
 @dataclass(frozen=True)
@@ -14,17 +27,56 @@ class Step:
     name: str
     title: str
     script: str
-    env: Mapping[str, str] = field(default_factory=dict)  # set in the image
+    borrowed: str | None = None  # a folder that is first copied in from the default image
 
 
-def apt_step(name: str, title: str, script: str) -> Step:
+@dataclass(frozen=True)
+class Recipe:
+    base: str | Path  # an image, or a Dockerfile
+    steps: tuple[Step, ...] = ()
+
+
+def apt_step(name: str, title: str, script: str, borrowed: str | None = None) -> Step:
     """A step whose script can call `apt_install`."""
-    return Step(name, title, (_SCRIPTS / "apt.sh").read_text() + script)
+    return Step(name, title, _scripts("apt") + script, borrowed)
 
 
-def _step(name: str, title: str) -> Step:
-    return apt_step(name, title, (_SCRIPTS / f"{name}.sh").read_text())
+def _scripts(*names: str) -> str:
+    return "".join((_SCRIPTS / f"{name}.sh").read_text() for name in names)
 
 
-SIDECAR = (_step("sidecar", "the sidecar"),)
-DEFAULT = (_step("tools", "git, curl and Python"), _step("node", "Node, npm and pnpm"))
+SIDECAR = (apt_step("sidecar", "the sidecar", _scripts("sidecar")),)
+DEFAULT = (
+    apt_step("tools", "git, curl and Python", _scripts("tools", "user")),
+    apt_step("node", "Node, npm and pnpm", _scripts("node")),
+)
+BASICS = apt_step("basics", "the user, git and Node", _scripts("basics", "user"), borrowed="/opt/node")
+
+
+def default(settings: Settings) -> Recipe:
+    return Recipe(settings.base_image, DEFAULT)
+
+
+def sidecar(settings: Settings) -> Recipe:
+    return Recipe(settings.base_image, SIDECAR)
+
+
+def agent_steps(agent: Agent | None) -> list[Step]:
+    return [_install("agent", agent.name, command) for command in agent.install] if agent else []
+
+
+def for_sandbox(settings: Settings, agent: Agent | None) -> Recipe:
+    installs = [_install("install", f"`{command}`", command) for command in settings.install]
+    if settings.image:
+        return Recipe(settings.image, tuple(installs))
+    if settings.dockerfile:
+        if installs:
+            raise UsageError("`install` does not go with a Dockerfile: add the commands to it as RUN lines")
+        path = settings.dockerfile / "Dockerfile" if settings.dockerfile.is_dir() else settings.dockerfile
+        return Recipe(path, (BASICS, *agent_steps(agent)))
+    start = (BASICS,) if settings.base else DEFAULT
+    return Recipe(settings.base or settings.base_image, (*start, *agent_steps(agent), *installs))
+
+
+def _install(name: str, title: str, command: str) -> Step:
+    return Step(name, title, _INSTALL.format(shlex.quote(command)))

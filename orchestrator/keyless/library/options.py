@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
+from keyless.agents.definitions import BUILT_IN, load_agent
 from keyless.errors import UsageError
 from keyless.sandbox.plan import Plan
 from keyless.settings import configure
-from keyless_policies.load import Flags, load_policy
+from keyless_policies.load import Flags, load_policy, sandbox_section
 from keyless_policies.model import Policy, Setting
 
 type PolicyLike = str | os.PathLike[str] | Mapping[str, object] | Policy | None
@@ -24,6 +26,10 @@ class Options(TypedDict, total=False):
     secret: _Texts
     mode: str
     image: str
+    from_: str
+    dockerfile: _Place
+    install: _Texts
+    agent: str
     copy: _Place
     copy_out: _Place
     mount: _Place | Sequence[_Place]
@@ -62,15 +68,27 @@ def make_plan(policy: PolicyLike, options: Mapping[str, Any], spelling: str = "{
         return (value,) if isinstance(value, str) else tuple(value)
 
     flags = Flags(texts("use"), texts("allow"), texts("secret"), given.pop("mode", None))
-    loaded, audit = as_policy(policy, flags), given.pop("audit", None)
-    phase, environ = given.pop("phase", "main").lower(), given.pop("environ", None)
+    audit, phase, environ = given.pop("audit", None), given.pop("phase", "main"), given.pop("environ", None)
     given.pop("quiet", None)
     is_flag = spelling.startswith("-")
     settings = {
         name: Setting(value, spelling.format(name.replace("_", "-") if is_flag else name))
         for name, value in given.items()
     }
-    configuration = configure(loaded, settings)
-    return Plan(
-        loaded, configuration, audit and Path(audit).absolute(), flags=flags, phase=phase, environ=environ
+    source = Path(policy) if isinstance(policy, os.PathLike) else policy
+    # The agent brings rules of its own, so it must be known before the policy is loaded.
+    configuration = configure(
+        source.sandbox if isinstance(source, Policy) else sandbox_section(source), settings
     )
+    agent = load_agent(configuration.settings.agent) if configuration.settings.agent else None
+    if agent and not isinstance(policy, Policy):
+        flags = replace(flags, use=(*flags.use, *agent.use))
+    loaded = as_policy(policy, flags)
+    if configure(loaded.sandbox, settings) != configuration:
+        raise UsageError("the policy changed while it was being read: try again")
+    if (
+        agent and agent.source and agent.source.path.parent != BUILT_IN
+    ):  # it brings rules, as a used file does
+        loaded = replace(loaded, inputs=(*loaded.inputs, agent.source))
+    audit = audit and Path(audit).absolute()
+    return Plan(loaded, configuration, audit, flags=flags, agent=agent, phase=phase.lower(), environ=environ)

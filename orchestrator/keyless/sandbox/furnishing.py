@@ -1,12 +1,14 @@
 """The user, files and variables that make any image ready to be a sandbox."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import PurePosixPath
 
 from keyless.engines import archives
 from keyless.engines.engine import Engine
+from keyless.registries import NPM_CONFIG, Resolved
 from keyless_certs import trust
 from keyless_policies.model import Policy, Rule
 
@@ -36,24 +38,40 @@ def variables(image_env: Mapping[str, str]) -> dict[str, str]:
         "PATH": f"{HOME}/.local/bin:{image_env.get('PATH', USUAL_PATH)}",
         "LANG": image_env.get("LANG", "C.UTF-8"),
         "NPM_CONFIG_PREFIX": f"{HOME}/.local",
+        "PIP_BREAK_SYSTEM_PACKAGES": "1",
         "GIT_CONFIG_SYSTEM": GIT_CONFIG,
     }
 
 
-async def furnish(
-    engine: Engine, container: str, user: User, policy: Policy, authority_pem: bytes, folders: Iterable[str]
-) -> None:
-    """The folders are made, and given to the user."""
+@dataclass(frozen=True)
+class Furniture:
+    user: User
+    folders: Sequence[str]  # made, and given to the user
+    system_files: Mapping[str, bytes]
+    home_files: Mapping[str, bytes]  # by their path from the home folder
+
+
+async def furnish(engine: Engine, container: str, furniture: Furniture) -> None:
+    user = furniture.user
     passwd = await archives.read_small_file(engine, container, "/etc/passwd")
     group = await archives.read_small_file(engine, container, "/etc/group")
     files = {
-        **trust.trust_files(authority_pem),
-        GIT_CONFIG: git_config(policy).encode(),
+        **furniture.system_files,
         "/etc/passwd": _with_entry(passwd, user.uid, f"{user.gid}::{HOME}:/bin/sh"),
         "/etc/group": _with_entry(group, user.gid, ""),
     }
-    owners = dict.fromkeys(folders, (user.uid, user.gid))
-    await engine.call(engine.api.put_archive, container, "/", archives.pack(files, owners))
+    parents = {
+        f"{HOME}/{parent}" for path in furniture.home_files for parent in PurePosixPath(path).parents[:-1]
+    }
+    own = {f"{HOME}/{path}": content for path, content in furniture.home_files.items()}
+    archive = archives.pack(
+        files, {**dict.fromkeys([*furniture.folders, *sorted(parents)]), **own}, (user.uid, user.gid)
+    )
+    await engine.call(engine.api.put_archive, container, "/", archive)
+
+
+def policy_files(resolved: Resolved) -> dict[str, bytes]:
+    return {GIT_CONFIG: git_config(resolved.policy).encode(), NPM_CONFIG: resolved.npm_config.encode()}
 
 
 def git_config(policy: Policy) -> str:
@@ -99,5 +117,5 @@ def _with_entry(table: bytes, number: int, rest: str) -> bytes:
     rows = [line.split(b":") for line in table.splitlines()]
     if any(row[2:3] == [b"%d" % number] for row in rows):
         return table
-    name = "sandbox" if all(row[0] != b"sandbox" for row in rows) else f"sandbox{number}"
-    return b"".join(line + b"\n" for line in (*table.splitlines(), f"{name}:x:{number}:{rest}".encode()))
+    others = [line for line in table.splitlines() if not line.startswith(b"sandbox:")]
+    return b"".join(line + b"\n" for line in (*others, f"sandbox:x:{number}:{rest}".encode()))

@@ -8,6 +8,8 @@ from keyless.engines import seccomp
 from keyless.engines.attach import STDOUT
 from keyless.engines.engine import Engine
 
+_OUTPUT_BYTES = 64 * 1024
+
 
 @dataclass(frozen=True)
 class Helper:
@@ -43,7 +45,7 @@ class Helper:
             with closing(await engine.attach(helper, stdin=False)) as streams:
                 await engine.call(engine.api.start, helper)
                 while frame := await streams.receive():
-                    output = (output + frame[1])[-1000:] if frame[0] == STDOUT else output
+                    output = (output + frame[1])[-_OUTPUT_BYTES:] if frame[0] == STDOUT else output
             return (await engine.call(engine.api.wait, helper))["StatusCode"], output
 
     async def hand_over(self, mount: Mapping[str, object], owner: str, since: float = 0) -> None:

@@ -10,7 +10,7 @@ from keyless.engines.attach import Attachment
 from keyless_gateway.errors import Broken
 
 _ANSWER_SECONDS = 2
-_OOM_KILLS = """
+OOM_KILLS = """
 n=0; for f in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
     [ -r $f ] && while read -r k v; do [ "$k" = oom_kill ] && n=$v; done <$f
 done"""
@@ -44,7 +44,7 @@ class Keeper:
 
     async def oom_kills(self, *, patience: float = _ANSWER_SECONDS) -> int | None:
         """Docker's own OOMKilled stays false when the victim is not the container's first process."""
-        return await self._ask(_OOM_KILLS, patience)
+        return await self._ask(OOM_KILLS, patience)
 
     async def has_exited(self, pid: int) -> bool:
         return await self._ask(f"n=1; [ -d /proc/{pid} ] && n=0", _ANSWER_SECONDS) == 1

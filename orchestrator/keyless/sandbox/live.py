@@ -10,6 +10,8 @@ import trio
 from keyless.engines import archives
 from keyless.errors import UsageError
 from keyless.images.progress import Progress
+from keyless.images.selection import Images
+from keyless.registries import Resolved
 from keyless.sandbox import furnishing
 from keyless.sandbox.command import Command, Exit, Process, Sink
 from keyless.sandbox.container import Container
@@ -34,7 +36,8 @@ class LiveSandbox:
         session: Session,
         container: Container,
         mounts: Mounts,
-        system_path: str,
+        images: Images,
+        resolved: Resolved,
         progress: Progress,
     ) -> None:
         self.run_id = run_id
@@ -43,9 +46,11 @@ class LiveSandbox:
         self.session = session
         self.container = container
         self.mounts = mounts
-        self.files = Files(self.process, system_path)
+        self.images = images
+        self._resolved = resolved
+        self._system_path = images.env.get("PATH", furnishing.USUAL_PATH)
+        self.files = Files(self.process, self._system_path)
         self.why_stopping = "the sandbox has been stopped"
-        self._system_path = system_path
         self._progress = progress
         self._copier = Copier(plan, session, container, self.files, mounts.user)
         self._busy = 0
@@ -55,7 +60,8 @@ class LiveSandbox:
         if not command.argv or any("\0" in word for word in (*command.argv, *command.env.values())):
             raise UsageError("a command needs a program, and its words cannot hold a NUL character")
         refuse_real_values(session.vault, [*command.argv, command.cwd or ""], command.env)
-        env = {name: session.vault.placeholders[name].decode() for name in session.judge.policy.secrets}
+        env = {name: text for name, text in self._resolved.env.items() if name not in self.plan.settings.env}
+        env |= {name: session.vault.placeholders[name].decode() for name in session.judge.policy.secrets}
         if command.user not in (None, own_user, own_user.split(":")[0], "sandbox"):
             # The sandbox's user can write to its home, so no one else may load programs or settings from it.
             env |= {"HOME": "", "PATH": self._system_path}
@@ -94,12 +100,11 @@ class LiveSandbox:
         acceptance.refuse_writable_inputs(policy, mounts.writable, session.judge.policy)
         admitted = acceptance.admit(policy, self.plan.settings, mounts.writable, self._progress.warn)
         mounts.refuse_sources(policy)
-        before = furnishing.git_config(session.judge.policy)
-        await session.set_policy(admitted, self.plan.secret_variables, phase)
-        self.asked_policy = policy
-        if (config := furnishing.git_config(policy)) != before:
-            archive = archives.pack({furnishing.GIT_CONFIG: config.encode()})
-            await container.engine.call(container.put_archive, "/", [archive])
+        resolved = await self.images.resolve(admitted)
+        await session.set_policy(resolved.policy, self.plan.secret_variables, phase)
+        before, self._resolved, self.asked_policy = self._resolved, resolved, policy
+        if (files := furnishing.policy_files(resolved)) != furnishing.policy_files(before):
+            await container.engine.call(container.put_archive, "/", [archives.pack(files)])
 
     async def egress(self) -> list[Row]:
         return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))

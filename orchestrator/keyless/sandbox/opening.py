@@ -8,18 +8,19 @@ from importlib.metadata import version
 import trio
 
 from keyless import runs
+from keyless.agents.definitions import fill
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError, SetupError, UsageError
-from keyless.images.builder import Builder
 from keyless.images.progress import Progress
+from keyless.images.selection import Images
 from keyless.sandbox import furnishing
 from keyless.sandbox.command import Capture, Command
-from keyless.sandbox.helper import Helper
 from keyless.sandbox.live import LiveSandbox, refuse_real_values
 from keyless.sandbox.plan import Plan
 from keyless.sandbox.pod import Pod
 from keyless.workspaces import acceptance
 from keyless.workspaces.mounts import Mounts
+from keyless_certs.trust import trust_files
 from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import ungrouped
 from keyless_gateway.secrets.vault import Vault
@@ -36,7 +37,7 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     policy = acceptance.admit(plan.policy, settings, mounts.writable, progress.warn)
     vault = Vault({name: text.encode() for name, text in plan.placeholders.items()})
     await vault.load(policy.secrets.values(), plan.secret_variables)
-    refuse_real_values(vault, [*plan.command, *settings.setup], settings.env)
+    refuse_real_values(vault, [*plan.command, *settings.setup, *settings.install], settings.env)
     for name in settings.env.keys() & policy.secrets.keys():
         raise UsageError(
             f"{name} is both a secret and a plain variable: remove it from --env or `sandbox.env`"
@@ -47,28 +48,41 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
             engine = stack.enter_context(closing(await Engine.connect()))
             if sys.platform != "linux" or not engine.is_local:
                 raise EngineError("keyless needs a Docker engine that runs on this Linux machine")
-            builder = Builder(engine, settings, progress)
-            image, helper = await builder.sandbox_image(), Helper(engine, await builder.sidecar_image())
-            about = await engine.call(engine.api.inspect_image, image)
-            image_env = dict(entry.partition("=")[::2] for entry in (about["Config"] or {}).get("Env") or ())
-            refuse_real_values(vault, (), image_env, "the image's")
+            images = await Images.prepare(engine, plan, vault, progress)
+            refuse_real_values(vault, (), images.env, "the image's")
+            resolved = await images.resolve(policy)
             run_id = runs.new_run_id()
-            log = stack.enter_context(closing(_open_log(plan, run_id, image)))
+            log = stack.enter_context(closing(_open_log(plan, run_id, images.name)))
             name = run_id if plan.name is None else plan.name[:128]
-            session = Session(name, policy, vault, log, phase=plan.phase, address_pool=settings.address_pool)
-            acceptance.expose(settings, mounts.writable)
-            env = {**furnishing.variables(image_env), **settings.env}
-            container = await Pod(engine, plan, run_id, about["Id"], helper, mounts, env).start(
-                stack, session
+            session = Session(
+                name, resolved.policy, vault, log, phase=plan.phase, address_pool=settings.address_pool
             )
-            system_path = image_env.get("PATH", furnishing.USUAL_PATH)
-            sandbox = LiveSandbox(run_id, plan, session, container, mounts, system_path, progress)
+            acceptance.expose(settings, mounts.writable)
+            agent_env, home_files = _agent_setup(plan, vault, mounts)
+            env = {**furnishing.variables(images.env), **agent_env, **settings.env}
+            system_files = {**trust_files(session.authority.pem), **furnishing.policy_files(resolved)}
+            furniture = furnishing.Furniture(mounts.user, mounts.own_folders(), system_files, home_files)
+            pod = Pod(engine, plan, run_id, images.about["Id"], images.helper, mounts, env)
+            container = await pod.start(stack, session, furniture)
+            sandbox = LiveSandbox(run_id, plan, session, container, mounts, images, resolved, progress)
             await _prepare(sandbox, progress)
             try:
                 yield sandbox
             finally:
                 with trio.CancelScope(shield=True):
                     await _finish(sandbox, progress)
+
+
+def _agent_setup(plan: Plan, vault: Vault, mounts: Mounts) -> tuple[dict[str, str], dict[str, bytes]]:
+    """The agent's variables and first-run files. A folder that the user mounted keeps its own."""
+    if not (agent := plan.agent):
+        return {}, {}
+    known = {**plan.settings.env, **{name: text.decode() for name, text in vault.placeholders.items()}}
+    files = {
+        path: text for path, text in agent.files.items() if not mounts.covers(f"{furnishing.HOME}/{path}")
+    }
+    env = {name: fill(value, known) for name, value in agent.env.items()}
+    return env, {path: fill(text, known).encode() for path, text in files.items()}
 
 
 async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:

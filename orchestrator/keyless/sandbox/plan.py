@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from keyless.agents.definitions import Agent
+from keyless.images.recipes import Recipe
 from keyless.sandbox.confinement import ROOT_CAPABILITIES
 from keyless.settings import Configuration, Settings
 from keyless_policies.load import Flags
@@ -27,6 +29,8 @@ class Plan:
     audit: Path | None = None
     command: Sequence[str] = ()  # for the log's first record
     flags: Flags = Flags()  # what was added to the policy's file
+    agent: Agent | None = None
+    recipe: Recipe | None = None  # in place of the one that the settings describe
     name: str | None = None
     phase: str = "main"
     volume: Volume | None = None

@@ -33,7 +33,9 @@ class Pod:
     mounts: Mounts
     env: Mapping[str, str]
 
-    async def start(self, stack: AsyncExitStack, session: Session) -> Container:
+    async def start(
+        self, stack: AsyncExitStack, session: Session, furniture: furnishing.Furniture
+    ) -> Container:
         """All of it ends when the stack does."""
         engine, api, mounts = self.engine, self.engine.api, self.mounts
         budget = disk.budget(self.plan.settings, engine)
@@ -51,11 +53,7 @@ class Pod:
                 engine.container("sandbox", config, f"keyless-{self.run_id}")
             )
             async with trio.open_nursery() as preparing:
-                preparing.start_soon(
-                    furnishing.furnish,
-                    *(engine, sandbox, mounts.user, session.judge.policy, session.authority.pem),
-                    mounts.own_folders(),
-                )
+                preparing.start_soon(furnishing.furnish, engine, sandbox, furniture)
                 await engine.call(api.start, sidecar)
                 wire = stack.enter_context(closing(await handover.receive(sidecar_streams)))
 

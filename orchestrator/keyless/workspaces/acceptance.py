@@ -40,7 +40,7 @@ def admit(
     for change in changes(policy, settings):
         raise NotAccepted(
             f"{change.path} has changed, and a sandbox could have changed it. "
-            f"See the difference with `keyless policy accept {policy.path or change.path}`"
+            f"See the difference with `keyless policy accept {policy.path or os.devnull}`, with any --use or --agent"
         )
     soon_exposed = [*writable, *filter(None, [settings.copy_out])]
     for each in inputs_of(policy):
@@ -101,7 +101,7 @@ def expose(settings: Settings, places: Iterable[Path]) -> None:
 def inputs_of(policy: Policy) -> list[Input]:
     sources = [secret.source for secret in policy.secrets.values()]
     scripts = [path for each in sources if isinstance(each, CommandSource) for path in _command_files(each)]
-    return [*policy.inputs, *(Input(path, _digest(_read(path))) for path in dict.fromkeys(scripts))]
+    return [*policy.inputs, *(Input.of(path, _read(path)) for path in dict.fromkeys(scripts))]
 
 
 def _command_files(source: CommandSource) -> list[Path]:

@@ -24,7 +24,6 @@ from keyless_gateway.secrets.vault import Vault
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE, Mount
 
-SEARCHED_FILE_BYTES = 1024**2
 _NOT_SEARCHED = {"node_modules", "site-packages", "objects"}
 _MOST_REPOSITORIES = 100
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
@@ -77,6 +76,9 @@ class Mounts:
         """The folders that we make for the user. Those of the host keep their owner."""
         targets = {mount.target for mount in self._mounts}
         return [folder for folder in (HOME, WORKSPACE) if folder not in targets]
+
+    def covers(self, path: str) -> bool:
+        return any(PurePosixPath(path).is_relative_to(mount.target) for mount in self._mounts)
 
     async def settle_owners(self, stack: AsyncExitStack, helper: Helper) -> None:
         """What root writes would be closed to the sandbox's next user, and to the folder's owner."""
@@ -193,11 +195,9 @@ def _walk(top: Path) -> Iterator[tuple[Path, os.stat_result]]:
 def _check_file(mount: Mount, path: Path, status: os.stat_result, vault: Vault) -> None:
     if stat.S_ISSOCK(status.st_mode):
         raise _refusal(mount, f"{path} is a socket, which would be a way out. Move it, or use --copy")
-    small = stat.S_ISREG(status.st_mode) and status.st_size <= SEARCHED_FILE_BYTES
-    if small and vault.redactor.needles and _NOT_SEARCHED.isdisjoint(path.parts[len(mount.source.parts) :]):
-        with suppress(OSError):
-            for name in vault.found_in(path.read_bytes()):
-                raise _refusal(mount, f"{path} holds the real value of {name}. Move that file, or use --copy")
+    if _NOT_SEARCHED.isdisjoint(path.parts[len(mount.source.parts) :]):
+        for name in private.values_in(path, vault):
+            raise _refusal(mount, f"{path} holds the real value of {name}. Move that file, or use --copy")
 
 
 def _own_code() -> list[Path]:

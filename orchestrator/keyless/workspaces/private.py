@@ -1,11 +1,16 @@
 """The host's files that no sandbox may see."""
 
 import os
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from keyless.sandbox.plan import Plan
 from keyless.settings import config_file
+from keyless_gateway.secrets.vault import Vault
 from keyless_policies.model import DotenvSource, FileSource, Policy
+
+_SEARCHED_FILE_BYTES = 1024**2
 
 
 def own_files(plan: Plan) -> dict[Path, str]:
@@ -24,6 +29,14 @@ def source_files(policy: Policy) -> dict[Path, str]:
         for name, secret in policy.secrets.items()
         if isinstance(secret.source, FileSource | DotenvSource)
     }
+
+
+def values_in(path: Path, vault: Vault) -> list[str]:
+    """The names of the secrets whose real values a small file holds."""
+    with suppress(OSError):
+        if vault.redactor.needles and stat.S_ISREG((status := path.lstat()).st_mode):
+            return vault.found_in(path.read_bytes()) if status.st_size <= _SEARCHED_FILE_BYTES else []
+    return []
 
 
 def real(path: Path) -> Path:

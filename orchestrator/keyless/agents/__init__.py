@@ -1,0 +1,1 @@
+"""Coding agents, each defined by a YAML file."""

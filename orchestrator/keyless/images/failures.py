@@ -1,0 +1,56 @@
+"""A build's output, and the error that it comes to."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from keyless.errors import BuildError
+from keyless.images.progress import Task
+from keyless.sandbox.command import KILLED_CODE
+from keyless.settings import Settings
+
+_LAST_LINES = 15
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_DISK = ", because the engine's disk is full (`keyless image prune` frees some)"
+_MEMORY = ", because it ran out of memory"
+
+
+def cause_in(output: str) -> str:
+    if re.search(
+        r"no space left on device|disk quota exceeded|ENOSPC|enough free space", output, re.IGNORECASE
+    ):
+        return _DISK
+    return _MEMORY if re.search(r"[Cc]annot allocate memory|out of memory|MemoryError", output) else ""
+
+
+class BuildLog:
+    def __init__(self, path: Path, file: BinaryIO, task: Task) -> None:
+        self._path = path
+        self._file = file
+        self._task = task
+        self._lines: deque[str] = deque(maxlen=_LAST_LINES)
+
+    def write(self, data: bytes) -> None:
+        with suppress(OSError):  # on a full disk, the last lines still tell
+            self._file.write(data)
+        lines = _COLOURS.sub("", data.decode(errors="replace")).splitlines()
+        self._lines.extend(line[:500] for line in lines if line.strip())
+        self._task.update(self._lines[-1] if self._lines else "")
+
+    def failure(self, step: str, code: int | None, *, oom: bool = False) -> BuildError:
+        tail = "".join(f"\n  {line}" for line in self._lines)
+        cause = _MEMORY if oom else cause_in(tail)
+        if code == KILLED_CODE and not cause:
+            cause = ": it was killed, which most often means out of memory"
+        how = "" if code is None else f" with exit code {code}"
+        return BuildError(f"building {step} failed{how}{cause}:{tail}\nThe full log is {self._path}")
+
+
+@contextmanager
+def build_log(settings: Settings, reference: str, task: Task) -> Iterator[BuildLog]:
+    path = settings.state_folder("builds") / f"{reference.split('/')[1].replace(':', '-')}.log"
+    with path.open("wb", buffering=0) as file:
+        yield BuildLog(path, file, task)

@@ -1,0 +1,72 @@
+"""Runs one step in a container, and commits the result."""
+
+from contextlib import closing
+
+from keyless.engines import archives
+from keyless.engines.engine import Engine, EngineRefusal
+from keyless.errors import BuildError
+from keyless.images import failures, hostnet, names, recipes
+from keyless.images.failures import BuildLog
+from keyless.images.recipes import Step
+from keyless.sandbox.keeper import OOM_KILLS
+
+
+async def run_step(
+    engine: Engine, step: Step, parent: str, reference: str, *, lender: str | None, memory: int, log: BuildLog
+) -> None:
+    """`lender` is the image that the step's borrowed folder comes from."""
+    api = engine.api
+    before = (await engine.call(api.inspect_image, parent))["Config"] or {}
+    limits = {"Memory": memory, "MemorySwap": memory} if memory else {}
+    config = {
+        "Image": parent,
+        "Entrypoint": ["/bin/sh"],
+        "Cmd": [],
+        "OpenStdin": True,
+        "HostConfig": {"NetworkMode": hostnet.network_mode(), **limits},
+    }
+    try:
+        async with engine.container("build", config) as container:
+            await engine.call(api.put_archive, container, "/", archives.pack(hostnet.build_files()))
+            if step.borrowed and lender:
+                async with engine.container("build", {"Image": lender, "Cmd": ["true"]}) as source:
+                    chunks, _ = await engine.call(api.get_archive, source, step.borrowed)
+                    await engine.call(api.put_archive, container, step.borrowed.rpartition("/")[0], chunks)
+            await engine.call(api.start, container)
+            if code := await _execute(
+                engine, container, f"(set -e\n{step.script}\n); s=$?; rm -r {hostnet.FOLDER}; exit $s", log
+            ):
+                oom = await _execute(engine, container, f"{OOM_KILLS}; [ $n = 0 ]", log) == 1
+                raise log.failure(step.title, code, oom=oom)
+            # The build container's own labels would mark every container made from the image as ours.
+            labels = {
+                name: ""
+                for name in (await engine.call(api.inspect_container, container))["Config"]["Labels"]
+                if name.startswith(("keyless.owner", "keyless.role"))
+            }
+            labels[names.TITLE_LABEL] = step.title
+            if step in (recipes.BASICS, recipes.DEFAULT[-1]):
+                labels[names.BASICS_LABEL] = "yes"
+            conf = {
+                "Entrypoint": before.get("Entrypoint") or [],
+                "Cmd": before.get("Cmd") or ["/bin/sh"],
+                "Labels": labels,
+            }
+            await engine.call(api.commit, container, *reference.split(":"), conf=conf)
+    except EngineRefusal as error:
+        raise BuildError(f"building {step.title} failed{failures.cause_in(str(error))}: {error}") from None
+
+
+async def _execute(engine: Engine, container: str, script: str, log: BuildLog) -> int:
+    # Given to the command and not to its container, the variables stay out of the image.
+    created = await engine.call(
+        engine.api.exec_create,
+        container,
+        ["/bin/sh", "-c", script],
+        user="0:0",
+        environment=hostnet.build_variables(),
+    )
+    with closing(await engine.start_exec(created["Id"])) as output:
+        while frame := await output.receive():
+            log.write(frame[1])
+    return await engine.exit_code(created["Id"])

@@ -1,0 +1,3 @@
+# Installing with apt, from the image's sources. It takes --root.
+registries:
+  - {client: apt, follow: [redirects]}
