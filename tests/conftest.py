@@ -1,10 +1,15 @@
 import os
 import runpy
 import tempfile
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, configuration, settings
+
+from keyless_gateway.audit.chain import public_pem
+from tests.support.logs import SIGNER, add, log_at
 
 GUARD = Path(__file__).parent / "support" / "guard"
 
@@ -29,3 +34,21 @@ def isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TEST_STRAY_TRAFFIC", str(stray := folder / "stray"))
     yield folder
     assert not stray.exists(), stray.read_text()
+
+
+@pytest.fixture(scope="session")
+def million(tmp_path_factory):
+    """A log of a million records, to 100,000 hosts, whose first request never ends."""
+    folder = tmp_path_factory.mktemp("million")
+    with closing(log_at(folder / "log")) as log:
+        add(log, record="begin")
+        for number in range(1_000_000):
+            add(
+                log,
+                f"h{number % 100_000}.test",
+                "allowed_by_rule" if number % 10 else "not_allowed",
+                path=f"/{number}",
+            )
+    (folder / "key").write_text(public_pem(SIGNER.public_key()))
+    yield SimpleNamespace(path=folder / "log", key=folder / "key")
+    (folder / "log").unlink()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from ipaddress import IPv4Network
 from itertools import count
 from typing import Protocol
@@ -101,6 +102,7 @@ def about_policy(policy: Policy) -> dict[str, object]:
     return {
         "policy": policy.path and str(policy.path),
         "files": {str(each.path): each.digest for each in policy.inputs},
+        "flags": policy.flags and asdict(policy.flags),
         "mode": policy.mode,
         "secrets": list(policy.secrets),
     }

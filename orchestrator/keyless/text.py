@@ -13,7 +13,8 @@ def printable(text: object) -> str:
 def say(text: str) -> None:
     """Our own words, which go to stderr."""
     with suppress(OSError):
-        sys.stderr.write("".join(f"keyless: {printable(line)}\n" for line in text.split("\n")))
+        end = "\r\n" if sys.stderr.isatty() else "\n"  # a command may have the terminal in raw mode
+        sys.stderr.write("".join(f"keyless: {printable(line)}{end}" for line in text.split("\n")))
         sys.stderr.flush()
 
 

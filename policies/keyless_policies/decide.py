@@ -154,6 +154,9 @@ class Judge:
             return Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin)
         return deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
 
+    def decide_tunnel(self, host: str, port: int) -> Decision:
+        return deny(Reason.NOT_ALLOWED, "")
+
     def _rules_for(self, host: str, port: int) -> HostRules:
         policy = self.policy
         named = [rule for rule in policy.allow if rule.host.matches_host(host)]
@@ -188,7 +191,9 @@ class Judge:
             )
         if self.policy.mode == "public":
             return Decision("allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets)
-        if rules.allow or rules.bindings:
+        if rules.bindings and rules.bindings_allow:
+            fix = f"add {narrow_rule(request)} under `allow`, with the rules of the secrets bound there"
+        elif rules.allow or rules.bindings:
             fix = f"add {narrow_rule(request)} under `allow`"
         else:
             fix = f"pass --allow {request.authority}, or add {json.dumps(request.authority)} under `allow`"

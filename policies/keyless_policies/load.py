@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -18,7 +19,9 @@ from keyless_policies.model import (
     CommandSource,
     DotenvSource,
     EnvSource,
+    Expectation,
     FileSource,
+    Flags,
     Input,
     Policy,
     Registry,
@@ -31,20 +34,10 @@ from keyless_policies.model import (
 )
 from keyless_policies.paths import PathPattern
 from keyless_policies.schema import AllowSection, DenySection, PolicyDocument, SecretSection, SourceSection
-from keyless_policies.values import names_a_file
+from keyless_policies.values import Section, names_a_file
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_FILES = 100
-
-
-@dataclass(frozen=True)
-class Flags:
-    """The parts of a policy that the command line can give."""
-
-    use: Sequence[str] = ()
-    allow: Sequence[str] = ()
-    secrets: Sequence[str] = ()
-    mode: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,10 +55,17 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: Flags = Flags()) -> Policy:
-    """Load a policy file, or a mapping of the same shape. With neither and no flags, nothing is allowed."""
+def load_policy(
+    policy: str | Path | Mapping[str, object] | None = None,
+    flags: Flags = Flags(),
+    content: bytes | None = None,
+) -> Policy:
+    """Load a policy file, or a mapping of the same shape. With neither and no flags, nothing is allowed.
+
+    `content` stands in for what the file holds.
+    """
     path = Path(policy) if isinstance(policy, str | Path) else None
-    top = _top(policy)
+    top = _top(policy, content)
     own = [top, *_flag_parts(flags)]
     used: dict[Path, _Part] = {}
     for part in own:
@@ -73,15 +73,18 @@ def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: 
     parts = [*own, *used.values()]
     with_mode = next((part for part in reversed(own) if "mode" in part.document.model_fields_set), None)
     authorities, authority_inputs = _authorities(top)
+    uses = tuple(str(own[1].resolve(entry)) if names_a_file(entry) else entry for entry in flags.use)
     loaded = Policy(
         mode=with_mode.document.mode if with_mode else "allowlist",
         mode_origin=with_mode.source.origin("mode") if with_mode else None,
         allow=tuple(rule for part in parts for rule in _rules(part, part.document.allow, "allow")),
         deny=tuple(rule for part in parts for rule in _rules(part, part.document.deny, "deny")),
         secrets=_secrets(own, list(used.values())),
-        upstream=Upstream(_routes(top), authorities),
+        upstream=Upstream(_routes(top), authorities, _as_written(top, top.document.upstream)),
         registries=tuple(registry for part in parts for registry in _registries(part)),
         sandbox=_options(top),
+        flags=None if isinstance(policy, Mapping) else replace(flags, use=uses),
+        tests=tuple(test for part in parts for test in _tests(part)),
         path=path and path.absolute(),
         inputs=(*(each for part in parts for each in part.inputs), *authority_inputs),
     )
@@ -89,13 +92,19 @@ def load_policy(policy: str | Path | Mapping[str, object] | None = None, flags: 
     return loaded
 
 
-def sandbox_section(policy: str | Path | Mapping[str, object] | None) -> dict[str, Setting]:
+def sandbox_section(
+    policy: str | Path | Mapping[str, object] | None, content: bytes | None
+) -> dict[str, Setting]:
     """Only the options, which can be read before the rest of the policy is complete."""
-    return _options(_top(policy))
+    return _options(_top(policy, content))
 
 
-def _top(policy: str | Path | Mapping[str, object] | None) -> _Part:
-    return _read(Path(policy), str(policy)) if isinstance(policy, str | Path) else _given(policy, "policy")
+def _top(policy: str | Path | Mapping[str, object] | None, content: bytes | None) -> _Part:
+    return (
+        _read(Path(policy), str(policy), content)
+        if isinstance(policy, str | Path)
+        else _given(policy, "policy")
+    )
 
 
 def _options(top: _Part) -> dict[str, Setting]:
@@ -103,8 +112,8 @@ def _options(top: _Part) -> dict[str, Setting]:
     return {name: Setting(value, top.source.origin("sandbox", name)) for name, value in options.items()}
 
 
-def _read(path: Path, name: str) -> _Part:
-    content, folder = yamlfile.read_file(path, name), path.absolute().parent
+def _read(path: Path, name: str, content: bytes | None = None) -> _Part:
+    content, folder = yamlfile.read_file(path, name) if content is None else content, path.absolute().parent
     data, source = yamlfile.parse(content, name)
     inputs = () if folder == PRESETS else (Input.of(path, content),)
     return _Part(yamlfile.validate(PolicyDocument, data, source, folder), source, folder, inputs)
@@ -199,6 +208,27 @@ def _rules(part: _Part, sections: Sequence[AllowSection | DenySection], *locatio
     return rules
 
 
+def _as_written(part: _Part, section: Section) -> dict[str, Any]:
+    """With whole paths, so that it can stand in another file."""
+    data = section.model_dump(mode="json", exclude_unset=True, by_alias=True, exclude={"to"})
+    for holder in (data, data.get("from") or {}):
+        holder |= {key: str(part.resolve(holder[key])) for key in ("ca", "file", "dotenv") if holder.get(key)}
+    return data
+
+
+def _tests(part: _Part) -> list[Expectation]:
+    return [
+        Expectation(
+            test.request,
+            test.expect,
+            None if test.secrets is None else frozenset(test.secrets),
+            test.phase,
+            part.source.origin("tests", index),
+        )
+        for index, test in enumerate(part.document.tests)
+    ]
+
+
 def _registries(part: _Part) -> list[Registry]:
     return [
         Registry(
@@ -218,7 +248,11 @@ def _secrets(own: list[_Part], used: list[_Part]) -> dict[str, Secret]:
         for name, section in part.document.secrets.items():
             earlier = secrets.get(name)
             if earlier and part is own[0] and section.model_fields_set == {"source"}:
-                secrets[name] = replace(earlier, source=_source(part, name, section.source))
+                secrets[name] = replace(
+                    earlier,
+                    source=_source(part, name, section.source),
+                    as_written={**earlier.as_written, **_as_written(part, section)},
+                )
             elif earlier:
                 problem = f"{name} is already defined at {earlier.origin}: remove one of the two"
                 raise part.source.error(("secrets", name), problem)
@@ -240,6 +274,7 @@ def _secret(part: _Part, name: str, section: SecretSection) -> Secret:
         prefix=section.prefix,
         exclusive=section.exclusive,
         scrub=section.scrub,
+        as_written=_as_written(part, section),
         phases=frozenset(section.phases) or None,
     )
 

@@ -1,10 +1,10 @@
 """A loaded policy, as plain immutable values."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from keyless_policies.addresses import Address
 from keyless_policies.hosts import HostPattern
@@ -105,6 +105,7 @@ class Secret:
     exclusive: bool = True
     scrub: bool = True
     phases: frozenset[str] | None = None
+    as_written: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all but `to`
 
     def usable_in(self, phase: str | None) -> bool:
         return phase is None or self.phases is None or phase in self.phases
@@ -121,10 +122,32 @@ class Route:
 class Upstream:
     routes: tuple[Route, ...] = ()  # the most specific first
     ca_pem: str | None = None
+    as_written: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def route(self, host: str, port: int) -> tuple[Address, int] | None:
         routes = (route for route in self.routes if route.host.matches(host, port))
         return next(((route.address, route.port or port) for route in routes), None)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The parts of a policy that the command line can give."""
+
+    use: Sequence[str] = ()
+    allow: Sequence[str] = ()
+    secrets: Sequence[str] = ()
+    mode: str | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """An entry under `tests`."""
+
+    request: str
+    verdict: str
+    secrets: frozenset[str] | None
+    phase: str | None
+    origin: str
 
 
 @dataclass(frozen=True)
@@ -157,3 +180,5 @@ class Policy:
     sandbox: Mapping[str, Setting] = field(default_factory=dict)
     path: Path | None = None
     inputs: tuple[Input, ...] = ()
+    flags: Flags | None = None  # None unless it can be loaded again from `path` and these
+    tests: tuple[Expectation, ...] = ()

@@ -2,9 +2,9 @@
 
 import posixpath
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from keyless_policies.values import (
     HostPath,
@@ -102,7 +102,13 @@ def _agent(text: str, info: ValidationInfo) -> str:
     return str((info.context or Path.cwd()) / Path(text).expanduser()) if names_a_file(text) else text.lower()
 
 
+def _hyphens_too(schema: dict[str, Any]) -> None:
+    schema["properties"] |= {name.replace("_", "-"): each for name, each in schema["properties"].items()}
+
+
 class SandboxOptions(Section):
+    model_config = ConfigDict(json_schema_extra=_hyphens_too)
+
     @model_validator(mode="before")
     @classmethod
     def _spelled_as_flags(cls, value: object) -> object:

@@ -11,6 +11,8 @@ from pydantic import (
     model_validator,
 )
 
+from keyless_policies.decide import Request
+from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import HostPattern
 from keyless_policies.options import SandboxOptions
 from keyless_policies.paths import PathPattern
@@ -153,6 +155,28 @@ class UpstreamSection(Section):
     """A PEM file of authorities to trust beside the machine's."""
 
 
+def _request(text: str) -> str:
+    method, *url = text.split()
+    if len(url) != 1:
+        raise ValueError("write a method and a URL, as in `GET https://example.com/`")
+    try:
+        Request.from_url(_method(method), url[0])
+    except PolicyError as error:
+        raise ValueError(str(error)) from None
+    return f"{method.upper()} {url[0]}"
+
+
+class TestSection(Section):
+    request: Annotated[Trimmed, Field(min_length=1), AfterValidator(_request)]
+    """A method and a URL."""
+    expect: Annotated[Literal["allow", "deny"], Folded]
+    """The verdict that it must get."""
+    secrets: OneOrMany[VariableName] | None = None
+    """Exactly the secrets that it may carry."""
+    phase: Annotated[str, Folded] | None = None
+    """The phase to judge it in."""
+
+
 class PolicyDocument(Section):
     """A keyless policy."""
 
@@ -167,10 +191,13 @@ class PolicyDocument(Section):
     deny: DenyRules = []
     """Requests to refuse, whatever else allows them."""
     secrets: Annotated[
-        dict[VariableName, SecretSection], BeforeValidator(lambda v: {} if v is None else v)
+        dict[VariableName, SecretSection],
+        BeforeValidator(lambda v: {} if v is None else v, dict[str, SecretSection] | None),
     ] = {}
     """The sandbox's variables that hold placeholders."""
     upstream: UpstreamSection = UpstreamSection()
     """How the gateway reaches allowed hosts."""
+    tests: OneOrMany[TestSection] = []
+    """Checked by `keyless policy test`."""
     sandbox: SandboxOptions = SandboxOptions()
     """Options of `keyless run`, by the same names."""

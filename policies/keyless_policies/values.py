@@ -3,17 +3,19 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    GetJsonSchemaHandler,
     StringConstraints,
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import CoreSchema
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?")
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd]?)")
@@ -60,9 +62,18 @@ def _not_blank(value: object) -> object:
     return value
 
 
+class _OneToo:
+    """Tells editors that a lone item, or nothing, will do for the list."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        many = handler(core)
+        return {"anyOf": [many, many["items"], {"type": "null"}]}
+
+
 Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
-type OneOrMany[T] = Annotated[list[T], BeforeValidator(_as_list)]
+type OneOrMany[T] = Annotated[list[T], BeforeValidator(_as_list), _OneToo]
 type Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 type VariableName = Annotated[Trimmed, AfterValidator(_variable_name)]
 type HostPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_host_path)]

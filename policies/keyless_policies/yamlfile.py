@@ -1,6 +1,7 @@
 """Reads YAML into a validated model, remembering the line of every value."""
 
 import difflib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ MAX_DEPTH = 20
 
 type Location = tuple[str | int, ...]
 
+_MAY_HOLD_A_KEY = re.compile(r"[\w+/=-]{20}|secrets|env|pass|token|key|@|\0", re.IGNORECASE)
 _YAML_HINTS = {
     "alias": 'Put a value that starts with * in quotes, as in "*.example.com".',
     "'\\t'": "Indent with spaces, not tabs.",
@@ -32,6 +34,7 @@ class Source:
 
     name: str
     lines: dict[Location, int] = field(default_factory=dict)
+    text: bytes = b""
 
     def line(self, location: Location) -> int | None:
         # A lone value may stand for a list of one, so its place has no index.
@@ -46,7 +49,21 @@ class Source:
         return f"{self.name}:{line}" if line else self.name
 
     def error(self, location: Location, problem: str) -> PolicyError:
-        return PolicyError(f"{self.origin(*location)}: {problem}")
+        return PolicyError(self.describe(location, problem))
+
+    def describe(self, location: Location, problem: str) -> str:
+        # Someone may have pasted a key under these.
+        shown = (
+            ""
+            if {"secrets", "env", "upstream"} & {*location} and "to" not in location
+            else self.quote(self.line(location))
+        )
+        return f"{self.origin(*location)}: {problem}{shown}"
+
+    def quote(self, number: int | None) -> str:
+        lines = self.text.decode("utf-8-sig", errors="replace").split("\n")
+        line = lines[number - 1].strip() if number and number <= len(lines) else ""
+        return f"\n  {number} | {line}" if 0 < len(line) < 200 and not _MAY_HOLD_A_KEY.search(line) else ""
 
 
 def read_file(path: Path, name: str) -> bytes:
@@ -61,7 +78,7 @@ def read_file(path: Path, name: str) -> bytes:
 
 
 def parse(content: bytes, name: str) -> tuple[Any, Source]:
-    source = Source(name)
+    source = Source(name, text=content)
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH
     try:
@@ -72,7 +89,8 @@ def parse(content: bytes, name: str) -> tuple[Any, Source]:
         if type(error).__name__ == "MaxDepthExceededError":
             problem = f"it is nested more than {MAX_DEPTH} levels deep"
         hint = next((hint for sign, hint in _YAML_HINTS.items() if sign in problem), "")
-        raise PolicyError(f"{name}:{mark.line + 1}: not valid YAML: {problem}. {hint}".strip()) from None
+        message = f"{name}:{mark.line + 1}: not valid YAML: {problem}. {hint}".strip()
+        raise PolicyError(message + source.quote(mark.line + 1)) from None
     except YAMLError:
         raise PolicyError(f"{name} holds bytes that are not text: save it as UTF-8") from None
     return (None if root is None else _plain(root, (), source)), source
@@ -83,7 +101,7 @@ def validate[T: BaseModel](model: type[T], data: object, source: Source, folder:
     try:
         return model.model_validate(data, context=folder)
     except ValidationError as error:
-        problems = [f"{source.origin(*e['loc'])}: {explain(model, e)}" for e in error.errors()[:10]]
+        problems = [source.describe(e["loc"], explain(model, e)) for e in error.errors()[:10]]
         raise PolicyError("\n".join(problems)) from None
 
 
@@ -117,7 +135,9 @@ def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
             if "$ref" in node:
                 node = schema["$defs"][node["$ref"].split("/")[-1]]
             else:
-                node = node.get("items") or next(n for n in node["anyOf"] if "$ref" in n or "items" in n)
+                node = node.get("items") or next(
+                    n for n in node["anyOf"] if n.keys() & {"$ref", "items", "additionalProperties"}
+                )
         return node
 
     node = mapping(schema)

@@ -153,7 +153,8 @@ def test_every_failure_is_reported_with_its_cause_and_never_retried(make_base, t
 
 
 def test_a_dockerfile_is_built_from_its_folder_without_what_is_private(context):
-    text = "\ufeffARG KEYLESS_BASE\r\nfrom ${KEYLESS_BASE}\r\nCOPY . /app\r\nUSER sandbox\r\nRUN echo a \\\r\n # note\r\n RUN >/tmp/ran\r\n"
+    text = "\ufeffARG KEYLESS_BASE\r\nfrom ${KEYLESS_BASE}\r\nCOPY . /app\r\n"
+    text += "USER sandbox\r\nRUN echo a \\\r\n # note\r\n RUN >/tmp/ran\r\n"
     (context / "Dockerfile").write_text(text)
     (context / ".dockerignore").write_text("\ufeffignored \r\n")
     for name, content in {"kept": "1", "ignored": "", ".env": f"K={KEY}"}.items():

@@ -109,7 +109,8 @@ def test_apt_installs_from_the_images_sources(api, tmp_path, engine):
         "/debian/Packages": replying(index.encode()),
         "/debian/tiny.deb": replying(package),
     }
-    sources = "rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] http://mirror.example.test/debian /' >/etc/apt/sources.list"
+    sources = "rm -f /etc/apt/sources.list.d/*; "
+    sources += "echo 'deb [trusted=yes] http://mirror.example.test/debian /' >/etc/apt/sources.list"
     script = "apt-get update -qq >&2; apt-get install -y -qq tiny >&2; dpkg-query -W tiny"
     done = keyless(
         "run", "-p", api.policy({"use": "apt"}), "--install", sources, "--root", "sh", "-ec", script

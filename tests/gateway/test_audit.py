@@ -7,6 +7,7 @@ from keyless_gateway.audit import reader
 from keyless_gateway.audit.entry import Entry
 from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import AuditError
+from tests.support.logs import log_at
 
 
 @pytest.fixture
@@ -68,5 +69,5 @@ def test_another_kind_of_file_is_named_as_such(content, words, tmp_path):
 def test_an_existing_file_is_never_written_to(tmp_path):
     (path := tmp_path / "policy.yaml").write_text("precious")
     with pytest.raises(AuditError, match="already exists"):
-        AuditLog(path, {})
+        log_at(path)
     assert path.read_text() == "precious"

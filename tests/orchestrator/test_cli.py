@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 
 from keyless_gateway.audit.entry import Entry
-from keyless_gateway.audit.writer import AuditLog
 from tests.support.cli import json_lines, keyless
+from tests.support.logs import log_at
 from tests.support.pki import KEY
 
 NO_ENGINE = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
@@ -51,7 +51,7 @@ def test_a_run_that_cannot_start_exits_with_125_before_touching_the_engine(args,
 
 
 def test_logged_text_cannot_steer_the_terminal(tmp_path):
-    with closing(AuditLog(tmp_path / "log", {})) as log:
+    with closing(log_at(tmp_path / "log")) as log:
         Entry(
             log, str, id=1, kind="http", host="a.test", method="GET", path="/\x1b[2J\u202e\nfake[red]"
         ).end()

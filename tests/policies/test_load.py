@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from keyless_policies.errors import PolicyError
-from keyless_policies.load import Flags, load_policy, preset_names
-from keyless_policies.model import EnvSource, FileSource
+from keyless_policies.load import load_policy, preset_names
+from keyless_policies.model import EnvSource, FileSource, Flags
 from tests.support.pki import CA, KEY
 
 CLEAN = """\

@@ -14,7 +14,6 @@ import trio
 
 from keyless_gateway import dns
 from keyless_gateway.audit.reader import read_rows
-from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import ungrouped
 from keyless_gateway.secrets.vault import Vault
 from keyless_gateway.server import Incoming, serve
@@ -23,6 +22,7 @@ from keyless_gateway.streams import SocketStream
 from keyless_policies.hosts import as_address
 from keyless_policies.load import load_policy
 from tests.support import pki
+from tests.support.logs import log_at
 from tests.support.peers import Http1, Http2
 from tests.support.pki import HOST, KEY
 
@@ -166,7 +166,7 @@ async def gateway(policy=BOUND, *, key=KEY, environ=None):
             await (vault := Vault()).load(
                 loaded.secrets.values(), {"PATH": os.defpath, "TOKEN": key, **(environ or {})}
             )
-            with closing(AuditLog(Path(folder, "audit.jsonl"), {})) as log:
+            with closing(log_at(Path(folder, "audit.jsonl"))) as log:
                 bench.session = Session("box", loaded, vault, log, network=bench)
                 async with trio.open_nursery() as serving:
                     serving.start_soon(serve, bench, bench.session)

@@ -1,5 +1,6 @@
 """One exchange's way into the log: a record before it leaves, and another when it is over."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,22 @@ from keyless_gateway.errors import AuditError
 from keyless_policies.decide import Decision
 
 type Kind = Literal["http", "websocket", "tcp", "tls", "dns"]
+
+_CREDENTIAL = re.compile(
+    r"([?&;][^=&;?]{0,64}?(?:key|token|secret|passw(?:or)?d|pwd|sig|signature|credential|auth|authorization"
+    r"|code|session|jwt|assertion)s?(?:[_-]?id)?=)([^&]+)",
+    re.IGNORECASE,
+)
+
+
+def masked(path: str) -> str:
+    """The length stays, as it is what would give away data smuggled under such a name."""
+    start, mark, query = path.partition("?")
+    return (
+        start + _CREDENTIAL.sub(lambda match: f"{match[1]}***{len(match[2])}", mark + query)
+        if query
+        else path
+    )
 
 
 class Entry:
@@ -53,5 +70,7 @@ class Entry:
         fields = self._unwritten
         for name in fields.keys() & {"host", "method", "path", "message"}:
             fields[name] = self._redact(str(fields[name]))
+        if "path" in fields:
+            fields["path"] = masked(str(fields["path"]))
         self._log.write({"type": record_type, **fields})
         self._unwritten = {"id": fields["id"]}

@@ -1,4 +1,4 @@
-"""Totals over a run's rows, in bounded memory."""
+"""What a run says of itself as it ends, in bounded memory."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -51,5 +51,5 @@ class Summary:
     def _problem(self, counter: Counter[tuple[str, str]], row: Row, reason: str) -> None:
         _count(counter, (row["host"], reason), (OTHERS, reason))
         if (row["host"], reason) in counter:
-            example = {name: row.get(name) for name in ("message", "error", "detail")}
+            example = {name: (row.get(name) or "")[:600] for name in ("message", "error", "detail")}
             self.examples.setdefault((row["host"], reason), example)

@@ -85,9 +85,7 @@ class Exchange:
                     if self._revoked:
                         raise self._revoked
             except AuditError:
-                message = (
-                    "The audit log cannot be written, so nothing may leave. Free space on the host's disk."
-                )
+                message = "The audit log cannot be written, so nothing may leave. Its disk is full, or it is at its limit."
                 await self._refuse(deny(Reason.AUDIT_FAILED, message))
             except Refusal as refused:
                 await self._refuse(refused.decision)
@@ -140,6 +138,7 @@ class Exchange:
     async def _relay(self, upstream: Channel, request: Request, decision: Decision, carried: Carried) -> None:
         session, client = self._session, self._client
         self._upstream, self._address = upstream, self._upstreams.address_of(upstream)
+        self._entry.set(address=self._address and str(self._address))
         if session.judge is not self._first_judge:  # it changed while we dialled
             self._check_still_allowed()
         fields = session.broker.swap(client.request.headers.fields, carried)

@@ -8,14 +8,17 @@ import typer
 from keyless.cli import demo, image, log, named, policy, run
 from keyless.cli.console import Command, ExecCommand, RunCommand, group
 
-app = group("Run AI agents and other untrusted code in containers that never hold a real key.")
+app = group(
+    "Run AI agents and other untrusted code in containers that never hold a real key.", completion=True
+)
 app.command(cls=RunCommand)(run.run)
 app.command(cls=Command)(named.up)
 app.command("exec", cls=ExecCommand)(named.exec_)
 for command in (named.cp, named.ps, named.stop, named.rm, named.gc):
     app.command(cls=Command)(command)
-app.command(cls=Command)(log.log)
+app.command(cls=Command)(log.ui)
 app.command(cls=Command)(demo.demo)
+app.add_typer(log.app, name="log")
 app.add_typer(policy.app, name="policy")
 app.add_typer(image.app, name="image")
 

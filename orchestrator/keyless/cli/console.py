@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from keyless.errors import EngineError, SandboxLost
 from keyless.text import say
@@ -55,8 +55,12 @@ class RunCommand(ExecCommand):
     allow_interspersed_args = False
 
 
-def group(help_text: str) -> typer.Typer:
+def group(help_text: str, kind: type[TyperGroup] | None = None, *, completion: bool = False) -> typer.Typer:
     # Typer's tracebacks can show local variables, and those may hold real values.
     return typer.Typer(
-        help=help_text, no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False
+        cls=kind,
+        help=help_text,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        add_completion=completion,
     )

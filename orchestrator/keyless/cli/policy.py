@@ -1,35 +1,133 @@
 """`keyless policy`. None of these commands reads a secret or runs anything."""
 
+import fcntl
 import json
+import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from keyless import runs
+from keyless.advice.learn import Learner
+from keyless.advice.replay import changed_verdicts
+from keyless.advice.template import template
 from keyless.cli import flags
 from keyless.cli.console import NO, Command, group
-from keyless.text import counted, printable
+from keyless.cli.log import Run
+from keyless.errors import UsageError
+from keyless.hostfiles import write_whole
+from keyless.settings import configure
+from keyless.text import counted, printable, say
 from keyless.workspaces import acceptance
+from keyless_gateway.audit.reader import read_rows
+from keyless_policies import editing
+from keyless_policies.coverage import covers, overlap
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy
+from keyless_policies.model import Policy
+from keyless_policies.schema import PolicyDocument
+from keyless_policies.warnings import find_warnings
+from keyless_policies.yamlfile import read_file
 
-app = group("Check and question policy files.")
+app = group("Write, check and question policy files.")
 
+_MOST_REMEMBERED = 100_000
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The policy file.")]
 
 
 @app.command(cls=Command)
-def check(file: File) -> None:
-    """Validate a policy, and show what it comes to."""
-    policy = load_policy(file)
+def init(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A new file. Default: stdout.")
+    ] = None,
+    use: Annotated[list[str] | None, typer.Option(metavar="PRESET", help="Start from this preset.")] = None,
+) -> None:
+    """Write a commented policy to start from."""
+    text = template(use or [])
+    if file is None:
+        return print(text, end="")
+    try:
+        with file.open("x") as new:
+            new.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot create {file}: {error.strerror}") from None
+    say(f"wrote {file}")
+
+
+@app.command(cls=Command)
+def schema() -> None:
+    """Print the JSON Schema of a policy file, for editors."""
+    print(
+        json.dumps(
+            {"$schema": "https://json-schema.org/draft/2020-12/schema", **PolicyDocument.model_json_schema()},
+            indent=1,
+        )
+    )
+
+
+@app.command(cls=Command)
+def check(
+    file: File,
+    against: Annotated[
+        str | None, typer.Option(metavar="RUN", help="List each verdict of this run that would change.")
+    ] = None,
+) -> None:
+    """Validate a policy, show what it comes to, and warn of rules that look mistaken."""
+    policy = _load(file)
     counts = [counted(len(policy.allow), "allow rule"), counted(len(policy.deny), "deny rule")]
     counts.append(counted(len(policy.secrets), "secret"))
     print(printable(f"{file} is valid: mode {policy.mode}, {', '.join(counts)}"))
     rules = [("deny", rule) for rule in policy.deny] + [("allow", rule) for rule in policy.allow]
     rules += [(f"{name} to", rule) for name, secret in policy.secrets.items() for rule in secret.to]
-    for label, rule in rules:
+    for label, rule in () if against else rules:
         print(printable(f"  {label} {rule.describe()}  ({rule.origin})"))
+    for registry in () if against else policy.registries:
+        print(
+            printable(f"  allow the registries of {registry.client}, found at the start  ({registry.origin})")
+        )
+    for warning in find_warnings(policy):
+        print(printable(f"warning: {warning}"))
+    if against:
+        _replay(policy, runs.find_log(configure().settings, against))
+
+
+def _replay(policy: Policy, log: Path) -> None:
+    shown: set[int] = set()
+    changes = {"allow": 0, "deny": 0}
+    for row, decision in changed_verdicts(policy, read_rows(log)):
+        changes[decision.verdict] += 1
+        request = f"{row['method'] or row['kind']} {row['host']}:{row['port']}{(row['path'] or '').partition('?')[0]}"
+        line = f"  {row['verdict']} -> {decision.verdict}  {request} ({decision.rule or decision.reason})"
+        if hash(line) not in shown:
+            print(printable(line))
+            shown |= {hash(line)} if len(shown) < _MOST_REMEMBERED else set()
+    print(f"{counted(changes['allow'], 'request')} would now be allowed, and {changes['deny']} refused")
+    raise typer.Exit(NO if changes["deny"] else 0)
+
+
+@app.command(cls=Command)
+def test(file: File) -> None:
+    """Run the policy's `tests`. Exits with 1 if any fails."""
+    policy, failed = _load(file), 0
+    if not policy.tests:
+        raise UsageError(
+            f'{file} has no tests. Add one: tests: [{{request: "GET https://example.com/", expect: deny}}]'
+        )
+    for each in policy.tests:
+        decision = Judge(policy, each.phase).decide(Request.from_url(*each.request.split()))
+        if decision.verdict != each.verdict:
+            problem = f"expected {each.verdict}, got {decision.verdict} ({decision.rule or decision.reason})"
+        elif each.secrets not in (None, decision.secrets):
+            problem = f"it may carry {', '.join(sorted(decision.secrets)) or 'no secret'}"
+        else:
+            continue
+        failed += 1
+        print(printable(f"FAILED {each.origin}: {each.request}: {problem}"))
+    print(f"{len(policy.tests) - failed} passed, {failed} failed")
+    raise typer.Exit(NO if failed else 0)
 
 
 @app.command(cls=Command)
@@ -40,20 +138,85 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what a policy does with one request. Exits with 0 if it is allowed, and 1 if not."""
-    request = Request.from_url(method, url)
-    decision = Judge(load_policy(file)).decide(request)
+    request, policy = Request.from_url(method, url), _load(file)
+    decision = Judge(policy).decide(request)
     secrets = sorted(decision.secrets)
     if as_json:
         fields = {name: getattr(decision, name) for name in ("verdict", "reason", "rule", "message")}
         print(json.dumps({**fields, "secrets": secrets}))
     else:
-        print(
-            printable(
-                f"{decision.verdict}: {request} ({', '.join(filter(None, (decision.reason, decision.rule)))})"
-            )
-        )
+        why = ", ".join(filter(None, (decision.reason, decision.rule)))
+        print(printable(f"{decision.verdict}: {request} ({why})"))
         print(printable(decision.message or f"Secrets that it may carry: {', '.join(secrets) or 'none'}."))
+    if policy.registries and not decision.allowed:
+        say("package registries are found when a sandbox starts, and are not counted here")
     raise typer.Exit(0 if decision.allowed else NO)
+
+
+@app.command(cls=Command)
+def learn(
+    run: Run = None, paths: Annotated[bool, typer.Option("--paths", help="Narrow by path too.")] = False
+) -> None:
+    """Print the narrowest policy that allows a recorded run."""
+    print(Learner(runs.find_log(configure().settings, run), paths).policy(), end="")
+
+
+@app.command(cls=Command)
+def allow(
+    file: File,
+    host: Annotated[str, typer.Argument(metavar="HOST")],
+    method: Annotated[
+        list[str] | None, typer.Option("--method", metavar="METHOD", help="Only this method.")
+    ] = None,
+    path: Annotated[list[str] | None, typer.Option("--path", metavar="PATH", help="Only this path.")] = None,
+    protocol: Annotated[str | None, typer.Option(metavar="tcp|tls", help="Not HTTP.")] = None,
+    private: Annotated[bool, typer.Option("--private", help="It may be on a private network.")] = False,
+) -> None:
+    """Add a rule, keeping comments and layout. Running sandboxes follow at once."""
+    data = editing.rule_data(
+        host.strip(),
+        methods=[each.upper() for each in method or ()],
+        paths=path,
+        protocol=protocol,
+        private=private,
+    )
+    (rule,) = load_policy({"allow": [data]}).allow
+    with ExitStack() as stack:
+        _load(file)
+        stack.callback(os.close, folder := os.open(file.resolve().parent, os.O_RDONLY))
+        fcntl.flock(folder, fcntl.LOCK_EX)  # two at once would lose one's rule
+        before = _load(file, content := read_file(file, str(file)))
+        if there := next(
+            (each for each in before.allow if covers(each, rule) and each.private >= private), None
+        ):
+            return say(f"that is already allowed, by {there.origin}")
+        # The first allow rule for a host stops its secrets' own rules from allowing anything.
+        bindings = [each for secret in before.secrets.values() for each in secret.to]
+        kept = [
+            editing.data_of(each)
+            for each in bindings
+            if (rule.host.covers_hosts_of(each.host) or each.host.covers_hosts_of(rule.host))
+            and not covers(rule, each)
+            and not any(other.host.covers_hosts_of(each.host) for other in before.allow)
+        ]
+        _load(file, edited := editing.with_allowed(content, str(file), [*kept, data]))
+        _save(file, before, edited)
+    say(f"added to {file}: {', '.join(map(editing.inline, [*kept, data]))}")
+    if before.mode == "none":
+        say("nothing is allowed yet, as the mode is none")
+    for denial in (each for each in before.deny if overlap(each, rule)):
+        say(f"the deny rule at {denial.origin} still wins where it matches")
+
+
+def _save(file: Path, before: Policy, content: bytes) -> None:
+    settings = configure().settings
+    was_accepted = not acceptance.changes(before, settings)
+    try:
+        write_whole(file, content)
+    except OSError as error:
+        raise UsageError(f"cannot write {file}: {error.strerror}") from None
+    if was_accepted:
+        acceptance.accept(settings, file.absolute(), content)
 
 
 @app.command(cls=Command)
@@ -63,14 +226,19 @@ def accept(
 ) -> None:
     """Show how a policy that a sandbox could write to has changed, and let it be used again."""
     plan = flags.plan_from({**options, "policy": file})
-    settings = plan.settings
-    if not (changes := acceptance.changes(plan.policy, settings)):
-        print(printable(f"{file} has no change to accept"))
-        return
+    if not (changes := acceptance.changes(plan.policy, plan.settings)):
+        return print(printable(f"{file} has no change to accept"))
     for line in (line for change in changes for line in change.difference()):
         typer.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
     if not yes and sys.stdin.isatty() and not typer.confirm("Accept?"):
         raise typer.Exit(NO)
     for change in changes:
-        acceptance.accept(settings, change.path, change.current)
+        acceptance.accept(plan.settings, change.path, change.current)
     print("accepted")
+
+
+def _load(file: Path, content: bytes | None = None) -> Policy:
+    """With the rules of the agent that it names."""
+    from keyless.library.options import make_plan
+
+    return make_plan(file, {}, content=content).policy

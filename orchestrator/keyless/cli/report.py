@@ -25,7 +25,8 @@ def summarise(log: AuditLog, run_id: str, *, quiet: bool) -> None:
     if log.failures:
         say(
             f"the audit log {log.path} could not take {counted(log.failures, 'record')}. "
-            "Whatever could not be recorded was refused. Is its disk full?"
+            "Whatever could not be recorded was refused. "
+            + ("It is at its limit: raise `log_size`" if log.is_full else "Is its disk full?")
         )
     if quiet:
         return

@@ -10,8 +10,9 @@ from keyless.agents.definitions import BUILT_IN, load_agent
 from keyless.errors import UsageError
 from keyless.sandbox.plan import Plan
 from keyless.settings import configure
-from keyless_policies.load import Flags, load_policy, sandbox_section
-from keyless_policies.model import Policy, Setting
+from keyless_policies.load import load_policy, sandbox_section
+from keyless_policies.model import Flags, Policy, Setting
+from keyless_policies.yamlfile import read_file
 
 type PolicyLike = str | os.PathLike[str] | Mapping[str, object] | Policy | None
 type _Place = str | os.PathLike[str]
@@ -51,15 +52,17 @@ class Options(TypedDict, total=False):
     environ: Mapping[str, str]  # where secrets are read from, in place of the process's own variables
 
 
-def as_policy(policy: PolicyLike, flags: Flags = Flags()) -> Policy:
+def as_policy(policy: PolicyLike, flags: Flags = Flags(), content: bytes | None = None) -> Policy:
     if isinstance(policy, Policy):
         if flags != Flags():
             raise UsageError("use, allow, secret and mode cannot be added to a policy that is already loaded")
         return policy
-    return load_policy(Path(policy) if isinstance(policy, os.PathLike) else policy, flags)
+    return load_policy(Path(policy) if isinstance(policy, os.PathLike) else policy, flags, content)
 
 
-def make_plan(policy: PolicyLike, options: Mapping[str, Any], spelling: str = "{}=") -> Plan:
+def make_plan(
+    policy: PolicyLike, options: Mapping[str, Any], spelling: str = "{}=", content: bytes | None = None
+) -> Plan:
     """`spelling` is how an option's name is written in messages."""
     given = {name.rstrip("_"): value for name, value in options.items() if value not in (None, [], ())}
 
@@ -77,18 +80,17 @@ def make_plan(policy: PolicyLike, options: Mapping[str, Any], spelling: str = "{
     }
     source = Path(policy) if isinstance(policy, os.PathLike) else policy
     # The agent brings rules of its own, so it must be known before the policy is loaded.
-    configuration = configure(
-        source.sandbox if isinstance(source, Policy) else sandbox_section(source), settings
-    )
+    if content is None and isinstance(source, str | Path):
+        content = read_file(Path(source), str(source))  # once, as it may be a pipe
+    section = source.sandbox if isinstance(source, Policy) else sandbox_section(source, content)
+    configuration = configure(section, settings)
     agent = load_agent(configuration.settings.agent) if configuration.settings.agent else None
     if agent and not isinstance(policy, Policy):
         flags = replace(flags, use=(*flags.use, *agent.use))
-    loaded = as_policy(policy, flags)
-    if configure(loaded.sandbox, settings) != configuration:
-        raise UsageError("the policy changed while it was being read: try again")
+    loaded = as_policy(policy, flags, content)
     if (
         agent and agent.source and agent.source.path.parent != BUILT_IN
     ):  # it brings rules, as a used file does
         loaded = replace(loaded, inputs=(*loaded.inputs, agent.source))
     audit = audit and Path(audit).absolute()
-    return Plan(loaded, configuration, audit, flags=flags, agent=agent, phase=phase.lower(), environ=environ)
+    return Plan(loaded, configuration, audit, agent=agent, phase=phase.lower(), environ=environ)

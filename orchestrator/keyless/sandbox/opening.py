@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from importlib.metadata import version
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import trio
 
@@ -14,10 +13,12 @@ from keyless.errors import EngineError, SetupError, UsageError
 from keyless.images.progress import Progress
 from keyless.images.selection import Images
 from keyless.sandbox import furnishing
+from keyless.sandbox.background import open_background
 from keyless.sandbox.command import Capture, Command
 from keyless.sandbox.live import LiveSandbox, refuse_real_values
 from keyless.sandbox.plan import Plan
 from keyless.sandbox.pod import Pod
+from keyless.sandbox.reloading import reload_when_saved
 from keyless.workspaces import acceptance
 from keyless.workspaces.mounts import Mounts
 from keyless_certs.trust import trust_files
@@ -65,6 +66,15 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
             pod = Pod(engine, plan, run_id, images.about["Id"], images.helper, mounts, env)
             container = await pod.start(stack, session, furniture)
             sandbox = LiveSandbox(run_id, plan, session, container, mounts, images, resolved, progress)
+            background = await stack.enter_async_context(open_background())
+            background.start(
+                reload_when_saved,
+                lambda: sandbox.asked_policy,
+                lambda saved: sandbox.set_policy(saved, None),
+                mounts.writable,
+                log,
+                progress.warn,
+            )
             await _prepare(sandbox, progress)
             try:
                 yield sandbox
@@ -113,18 +123,11 @@ async def _finish(sandbox: LiveSandbox, progress: Progress) -> None:
 
 def _open_log(plan: Plan, run_id: str, image: str) -> AuditLog:
     about = {
-        "run": run_id,
         "name": plan.name and plan.name[:128],
-        "keyless": version("keyless"),
         "command": list(plan.command),
         "image": image,
         **about_policy(plan.policy),
         "privileges": plan.privileges(),
         "mounts": [mount.model_dump(mode="json") for mount in plan.settings.mount],
     }
-    usual = runs.log_path(plan.settings, run_id)
-    log = AuditLog(plan.audit or usual, about)
-    if plan.audit:
-        with suppress(OSError):  # it only lets `keyless log` find the run by its id
-            usual.symlink_to(plan.audit.absolute())
-    return log
+    return runs.open_log(plan.settings, run_id, plan.audit, about)

@@ -9,7 +9,6 @@ from keyless.agents.definitions import Agent
 from keyless.images.recipes import Recipe
 from keyless.sandbox.confinement import ROOT_CAPABILITIES
 from keyless.settings import Configuration, Settings
-from keyless_policies.load import Flags
 from keyless_policies.model import Policy
 
 
@@ -28,7 +27,6 @@ class Plan:
     configuration: Configuration
     audit: Path | None = None
     command: Sequence[str] = ()  # for the log's first record
-    flags: Flags = Flags()  # what was added to the policy's file
     agent: Agent | None = None
     recipe: Recipe | None = None  # in place of the one that the settings describe
     name: str | None = None

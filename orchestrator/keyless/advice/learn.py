@@ -1,0 +1,192 @@
+"""Writes the narrowest readable policy that allows a recorded run."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from pathlib import Path
+
+from keyless.advice.replay import request_of
+from keyless.errors import UsageError
+from keyless.text import printable
+from keyless_gateway.audit.reader import Record, Row, read_records, rows
+from keyless_policies.addresses import Scope, scope_of
+from keyless_policies.decide import Judge
+from keyless_policies.editing import RuleData, data_of, inline, rule_data
+from keyless_policies.errors import PolicyError
+from keyless_policies.hosts import canonical_host
+from keyless_policies.load import load_policy
+from keyless_policies.model import Flags, Policy, Rule
+from keyless_policies.paths import PathPattern
+from keyless_policies.readings import as_sent
+
+_MOST_HOSTS = 5000
+_MOST_PATHS = 20
+_MOST_COMMENTS = 100
+_IDENTIFIER = re.compile(r"\d+|[0-9a-f-]{16,}|.{81,}|.*[^\w.~@:+,=-].*", re.IGNORECASE | re.ASCII)
+
+
+class _Paths:
+    """Patterns that cover every path added. When there are too many, they become shorter and wider."""
+
+    def __init__(self) -> None:
+        self.patterns: set[str] = set()
+        self._depth = 4 * _MOST_PATHS
+
+    def add(self, path: str) -> None:
+        segments = as_sent(path).split("/")[1:]
+        if {".", ".."} & {*segments} or "" in segments[:-1] or not path.startswith("/"):
+            self._depth = 0  # servers read it in different ways
+        if odd := [at for at, segment in enumerate(segments) if "%" in segment or ";" in segment]:
+            segments[odd[0] :] = ["**"]
+        pattern = self._cut(
+            "".join("/*" if part != "**" and _IDENTIFIER.fullmatch(part) else f"/{part}" for part in segments)
+        )
+        self.patterns.add(pattern)
+        while len(self.patterns) > _MOST_PATHS or len(pattern) > 400:
+            self._depth = min(self._depth, max(each.count("/") for each in self.patterns)) - 1
+            self.patterns, pattern = set(map(self._cut, self.patterns)), self._cut(pattern)
+
+    def _cut(self, pattern: str) -> str:
+        parts = pattern.split("/")[1:]
+        return "/" + "/".join(
+            [*parts[: self._depth], "**"] if len(parts) > self._depth or not parts else parts
+        )
+
+
+@dataclass
+class _Use:
+    paths: dict[str, _Paths] = field(default_factory=lambda: defaultdict(_Paths))  # by method
+    bindings: dict[Rule, set[str]] = field(
+        default_factory=lambda: defaultdict(set)
+    )  # the methods that used each
+    protocol: str | None = None
+    private: bool = False
+
+    def rules(self, host: str, with_paths: bool) -> Iterator[RuleData]:
+        if self.protocol:
+            yield rule_data(host, protocol=self.protocol, private=self.private)
+        for rule, methods in self.bindings.items():
+            yield rule_data(
+                host,
+                methods=sorted(methods),
+                paths=[path.text for path in rule.paths or ()],
+                private=self.private,
+            )
+        groups = defaultdict(list)
+        for method, paths in sorted(self.paths.items()):
+            groups[tuple(sorted(paths.patterns)) if with_paths else ()].append(method)
+        for patterns, group in groups.items():
+            named = group if all(re.fullmatch(r"[A-Z][A-Z_-]*", method) for method in group) else []
+            yield rule_data(host, methods=named, paths=patterns, private=self.private)
+
+
+class Learner:
+    def __init__(self, log: Path, with_paths: bool) -> None:
+        self._log = log
+        self._with_paths = with_paths
+        self._header: Record = {}
+        self._judge: Judge | None = None
+        self._allowed: dict[str, _Use] = defaultdict(_Use)
+        self._secrets: dict[str, dict[str, _Use]] = defaultdict(lambda: defaultdict(_Use))
+        self._refused: Counter[str] = Counter()
+
+    def policy(self) -> str:
+        for row in rows(self._records()):
+            if row["kind"] != "dns":
+                self._add(row) if row["verdict"] == "allow" else self._add_refusal(row)
+        return "".join(f"{line}\n" for line in self._lines())
+
+    def _records(self) -> Iterator[Record]:
+        for record in read_records(self._log):
+            if record["type"] == "run":
+                self._header = dict(record)
+                # The run's own policy, if it is still there, knows where secrets come from and how they are bound.
+                with suppress(PolicyError, TypeError):
+                    self._judge = Judge(
+                        load_policy(record.get("policy"), Flags(**(record.get("flags") or {})))
+                    )
+            yield record
+
+    def _add(self, row: Row) -> None:
+        request = request_of(row)
+        try:
+            host = canonical_host(request.host)
+        except ValueError:
+            return self._add_refusal(row)
+        place = f"[{host}]:{request.port}" if ":" in host else f"{host}:{request.port}"
+        use = self._allowed[place]
+        if len(self._allowed) > _MOST_HOSTS:
+            raise UsageError(
+                f"that run reached over {_MOST_HOSTS} hosts, which is too many to list: use `mode: public`"
+            )
+        if not (self._judge and self._judge.policy.upstream.route(host, request.port)):
+            with suppress(ValueError):
+                use.private |= scope_of(ip_address(row.get("address") or "")) is Scope.PRIVATE
+        if not request.method:
+            use.protocol = row["kind"]
+            return None
+        method = request.method.upper()
+        use.paths[method].add(request.path)
+        for name in row["secrets"] or ():
+            bound = self._secrets[name][place]
+            known = self._judge.rules_for(host, request.port).bindings if self._judge else ()
+            matching = (
+                rule for secret, rule in known if secret.name == name and _matches(rule, method, request.path)
+            )
+            if (rule := next(matching, None)) and (rule.paths or not self._with_paths):
+                bound.bindings[rule].add(method)
+            else:
+                bound.paths[method].add(request.path)
+
+    def _add_refusal(self, row: Row) -> None:
+        path = (row["path"] or "").partition("?")[0][:200] if self._with_paths else ""
+        text = f"{row['method'] or row['kind']} {row['host']}:{row['port']}{path} ({row['reason']})"
+        self._refused[text if text in self._refused or len(self._refused) < _MOST_COMMENTS else "others"] += 1
+
+    def _lines(self) -> Iterator[str]:
+        before = self._judge.policy if self._judge else Policy()
+        yield _comment(f"Learned from the run {self._header.get('run')}. Read it before you use it.")
+        yield from _listed(
+            "allow",
+            (
+                rule
+                for host, use in sorted(self._allowed.items())
+                for rule in use.rules(host, self._with_paths)
+            ),
+        )
+        yield from _listed("deny", (data_of(rule) for rule in before.deny if rule.paths or rule.methods))
+        if self._secrets:
+            yield "secrets:"
+        for name, uses in sorted(self._secrets.items()):
+            yield f"  {inline(name)}:"
+            written = before.secrets[name].as_written if name in before.secrets else {}
+            yield from (f"    {key}: {inline(value)}" for key, value in written.items())
+            yield from _listed(
+                "to", (rule for host, use in sorted(uses.items()) for rule in use.rules(host, True)), "    "
+            )
+        for name in self._header.get("secrets") or ():
+            if name not in self._secrets:
+                yield _comment(f"The secret {name} was not used.")
+        if before.upstream.as_written:
+            yield f"upstream: {inline(before.upstream.as_written)}"
+        if self._refused:
+            yield "# These were refused, and still are unless a rule above covers them:"
+        yield from (_comment(f"  {text}: {count}") for text, count in self._refused.most_common())
+
+
+def _matches(rule: Rule, method: str, path: str) -> bool:
+    return method in (rule.methods or {method}) and any(
+        each.matches(as_sent(path)) for each in rule.paths or [PathPattern("/**")]
+    )
+
+
+def _listed(key: str, rules: Iterable[RuleData], indent: str = "") -> list[str]:
+    lines = [f"{indent}  - {inline(rule)}" for rule in rules]
+    return [f"{indent}{key}:", *lines] if lines else []
+
+
+def _comment(text: str) -> str:
+    return f"# {printable(text)}"

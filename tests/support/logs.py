@@ -1,0 +1,55 @@
+"""Audit logs made without a sandbox."""
+
+from contextlib import closing, contextmanager
+from itertools import count
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from keyless import runs
+from keyless.settings import configure
+from keyless_gateway.audit.writer import AuditLog, now
+
+SIGNER = Ed25519PrivateKey.from_private_bytes(bytes(32))
+_ids = count(1)
+_ROW = {
+    "sandbox": "box",
+    "phase": "main",
+    "kind": "http",
+    "port": 443,
+    "method": "GET",
+    "path": "/",
+    "tls": True,
+}
+_ENDED = {"status": 200, "sent": 0, "received": 10, "ms": 1.0, "scrubbed": 0, "secrets": []}
+
+
+def log_at(path, **options):
+    return AuditLog(path, {}, SIGNER, **options)
+
+
+@contextmanager
+def new_run(**about):
+    with closing(runs.open_log(configure().settings, runs.new_run_id(), None, about)) as log:
+        yield log
+
+
+def add(log, host="a.test", reason="allowed_by_rule", *, record="row", **fields):
+    verdict = "allow" if reason.startswith("allowed") else "deny"
+    row = {
+        "type": record,
+        "time": now(),
+        "id": next(_ids),
+        **_ROW,
+        "host": host,
+        "verdict": verdict,
+        "reason": reason,
+    }
+    log.write(
+        {
+            **row,
+            **(_ENDED if record == "row" else {}),
+            **({"status": 403} if verdict == "deny" else {}),
+            **fields,
+        }
+    )
+    return row["id"]
