@@ -5,28 +5,26 @@ import ssl
 from dataclasses import replace
 
 import trio
-from mitmproxy.net.http.http1 import assemble_response
-from mitmproxy.proxy.layers.tls import parse_client_hello
 
 from keyless_gateway import limits
 from keyless_gateway.errors import Broken, Refusal, refusal
 from keyless_gateway.http.channel import Channel
 from keyless_gateway.http.exchange import Exchange
 from keyless_gateway.http.peer import Peer
-from keyless_gateway.http.refusals import refusal_response
-from keyless_gateway.http.requests import Destination
+from keyless_gateway.http.refusals import refusal_bytes
+from keyless_gateway.http.requests import Destination, from_proxy_form
 from keyless_gateway.http.upstreams import Upstreams
 from keyless_gateway.layers.base import new_context
 from keyless_gateway.layers.http1 import Http1Server
 from keyless_gateway.layers.http2 import Http2Server
 from keyless_gateway.session import Session
 from keyless_gateway.streams import ByteStream
-from keyless_gateway.tls import TlsStream
+from keyless_gateway.tls import TLS_HANDSHAKE, TlsStream, read_hello
+from keyless_gateway.tunnel import Tunnel
 from keyless_policies.decide import Decision
 from keyless_policies.hosts import WEB_PORTS, canonical_host
 from keyless_policies.reasons import Reason
 
-_TLS_HANDSHAKE = 0x16
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _REQUEST_START = re.compile(rb"[\r\n]*[A-Za-z_-]{1,32} \S")
 _COULD_START_REQUEST = re.compile(rb"[\r\n]{0,8}(?:[A-Za-z_-]{1,32} ?)?")
@@ -39,13 +37,17 @@ class Connection:
         self._destination = Destination(host, port)
 
     async def serve(self) -> None:
+        host, port = self._destination.host, self._destination.port
+        if decision := self._session.judge.decide_tunnel(host, port):
+            return await Tunnel(self._session, self._stream, host, port, decision).run()
         try:
             received = await self._first_bytes()
-            if received and received[0] == _TLS_HANDSHAKE:
+            if received and received[0] == TLS_HANDSHAKE:
                 await self._accept_tls(received)
                 received = await self._first_bytes()
             if received:
-                await self._serve_http(await self._request_start(received))
+                received = await self._request_start(received)
+                await serve_http(self._session, self._stream, received, self._destination)
         except Refusal as refused:
             where = self._destination
             self._session.record("tls" if where.tls else "tcp", where.host, where.port, refused.decision)
@@ -61,10 +63,10 @@ class Connection:
                     return data
             except Broken:
                 pass
-        if not verdict.allowed:
-            raise Refusal(verdict)
         if waiting.cancelled_caught:
             raise self._not_http()
+        if not verdict.allowed:
+            raise Refusal(verdict)
         return b""
 
     async def _request_start(self, received: bytes) -> bytes:
@@ -80,22 +82,21 @@ class Connection:
     def _not_http(self) -> Refusal:
         where = self._destination
         verdict = self._session.judge.decide_host(where.host, where.port)
-        if not verdict.allowed:
-            return Refusal(replace(verdict, message=f"{verdict.message} The connection was not HTTP."))
-        return refusal(Reason.NOT_HTTP, f"The connection to {where.host}:{where.port} is not HTTP.")
+        rule = f'{{host: "{where.host}:{where.port}", protocol: {"tls" if where.tls else "tcp"}}}'
+        message = f"The connection was not HTTP. To allow it, add {rule} under `allow`."
+        if verdict.reason is Reason.DENIED_BY_RULE:
+            return Refusal(verdict)
+        return refusal(Reason.NOT_HTTP if verdict.allowed else verdict.reason, message)
 
     async def _accept_tls(self, received: bytes) -> None:
         host = self._destination.host
         self._destination = replace(self._destination, tls=True)
+        name, received = await read_hello(self._stream, received, host)
+        self._destination = replace(self._destination, server_name=name)
         try:
             with trio.fail_after(limits.HANDSHAKE_SECONDS):
-                while not (hello := parse_client_hello(received)):
-                    if len(received) > limits.HEAD_BYTES or not (data := await self._stream.receive()):
-                        raise ValueError
-                    received += data
-                self._destination = replace(self._destination, server_name=hello.sni)
                 # Issued for the name asked for, so that a mismatch is a refusal the client can read.
-                context = self._session.authority.server_context(canonical_host(hello.sni or host))
+                context = self._session.authority.server_context(canonical_host(name or host))
                 self._stream = TlsStream(self._stream, context, received=received)
                 await self._stream.handshake()
         except (ssl.SSLError, Broken) as error:
@@ -107,25 +108,31 @@ class Connection:
         except (ValueError, trio.TooSlowError):
             raise refusal(Reason.CLIENT_TLS, f"A client sent no valid TLS handshake for {host}.") from None
 
-    async def _serve_http(self, received: bytes) -> None:
-        session, where = self._session, self._destination
-        http2 = received.startswith(_HTTP2_PREFACE)
 
-        def on_request(channel: Channel) -> None:
-            exchanges.start_soon(Exchange(session, where, channel, upstreams).run)
+async def serve_http(
+    session: Session, stream: ByteStream, received: bytes, where: Destination | None
+) -> None:
+    """With no destination, each request names its own, as it does to a proxy."""
+    http2 = received.startswith(_HTTP2_PREFACE)
+    pools: dict[Destination, Upstreams] = {}
 
-        def on_malformed(decision: Decision) -> None:
-            session.record(
-                "http", where.host, where.port, decision, None if http2 else decision.reason.status
-            )
-            if not http2:
-                client.queue(assemble_response(refusal_response(decision, close=True)))  # type: ignore[no-untyped-call]
+    def on_request(channel: Channel) -> None:
+        destination = where or from_proxy_form(channel.request)
+        if destination not in pools:
+            for stale in list(pools):  # HTTP/1 has one request at a time
+                pools.pop(stale).close()
+            pools[destination] = Upstreams(session, connections, offer_http2=http2)
+        exchanges.start_soon(Exchange(session, destination, channel, pools[destination]).run)
 
-        client = Peer(
-            self._stream, (Http2Server if http2 else Http1Server)(new_context()), on_request, on_malformed
-        )
-        async with trio.open_nursery() as connections:
-            upstreams = Upstreams(session, connections, offer_http2=http2)
-            async with trio.open_nursery() as exchanges:
-                await client.run(received)
-            upstreams.close()
+    def on_malformed(decision: Decision) -> None:
+        host, port = (where.host, where.port) if where else ("", None)
+        session.record("http", host, port, decision, None if http2 else decision.reason.status)
+        if not http2:
+            client.queue(refusal_bytes(decision))
+
+    client = Peer(stream, (Http2Server if http2 else Http1Server)(new_context()), on_request, on_malformed)
+    async with trio.open_nursery() as connections:
+        async with trio.open_nursery() as exchanges:
+            await client.run(received)
+        for pool in pools.values():
+            pool.close()

@@ -1,35 +1,77 @@
 """Reaches an allowed host: resolve once, vet every answer, dial only those, verify the name."""
 
 import os
+import re
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import trio
 
-from keyless_gateway import limits
+from keyless_gateway import company_proxy, limits
 from keyless_gateway.errors import Broken, Refusal, refusal
 from keyless_gateway.network import Network, connect_to_any
+from keyless_gateway.session import Session
 from keyless_gateway.streams import ByteStream
 from keyless_gateway.tls import TlsStream, upstream_context
 from keyless_policies.addresses import Address
 from keyless_policies.decide import Decision, Judge, Request
 from keyless_policies.hosts import as_address
+from keyless_policies.proxies import Proxy
 from keyless_policies.reasons import Reason
+
+_LOCAL_NAME = re.compile(r"[^.]*|.*\.(internal|local|localhost|localdomain)")
+
+
+class Dialled(NamedTuple):
+    stream: ByteStream
+    address: Address | None  # None if only the proxy could resolve the name
+    forwarder: Proxy | None = None  # the stream leads to this proxy, which takes whole URLs
 
 
 async def dial(
-    network: Network, judge: Judge, request: Request, decision: Decision
-) -> tuple[ByteStream, Address]:
+    session: Session, judge: Judge, request: Request, decision: Decision, *, plain: bool = False
+) -> Dialled:
+    """`plain` is for HTTP/1 without TLS, which proxies forward and will not tunnel."""
+    host, port, network = request.host, request.port, session.network
     with _failures_refused(request):
-        if route := judge.policy.upstream.route(request.host, request.port):
-            return await network.connect(*route), route[0]
-        literal = as_address(request.host)
-        addresses: Sequence[Address] = [literal] if literal else await network.resolve(request.host)
-        for address in addresses:
-            if denial := judge.vet(request, decision, address):
-                raise Refusal(denial)
-        return await connect_to_any(network, addresses, request.port)
+        addresses: Sequence[Address] = []
+        if route := judge.policy.upstream.route(host, port):
+            addresses, port = [route[0]], route[1]
+        else:
+            try:
+                addresses = [literal] if (literal := as_address(host)) else await network.resolve(host)
+            except OSError:
+                if not session.proxies.choose(host, port, (), plain=plain):
+                    raise
+                if _LOCAL_NAME.fullmatch(host) and not decision.private:
+                    raise refusal(
+                        Reason.PRIVATE_ADDRESS, f"{host} is a local name: its rule needs `private: true`."
+                    ) from None
+            for address in addresses:
+                if denial := judge.vet(request, decision, address):
+                    raise Refusal(denial)
+        if not (proxy := session.proxies.choose(host, request.port, addresses, plain=plain)):
+            return Dialled(*await connect_to_any(network, addresses, port))
+        # Few company networks route IPv6.
+        chosen = min(addresses, key=lambda address: address.version, default=None)
+        stream = await _reach_proxy(network, judge, proxy)
+        if plain and not route:
+            return Dialled(stream, chosen, proxy)
+        try:
+            return Dialled(await company_proxy.tunnel(stream, proxy, str(chosen or host), port), chosen)
+        except BaseException:
+            stream.close()
+            raise
+
+
+async def _reach_proxy(network: Network, judge: Judge, proxy: Proxy) -> ByteStream:
+    place = Request(proxy.host, proxy.port, "", "")
+    with _failures_refused(place, "the proxy "):
+        addresses = [literal] if (literal := as_address(proxy.host)) else await network.resolve(proxy.host)
+        stream, _ = await connect_to_any(network, addresses, proxy.port)
+    return await secure(stream, judge, place, ("http/1.1",)) if proxy.tls else stream
 
 
 def check_still_reachable(
@@ -57,8 +99,8 @@ async def secure(stream: ByteStream, judge: Judge, request: Request, protocols: 
 
 
 @contextmanager
-def _failures_refused(request: Request) -> Iterator[None]:
-    host = request.authority
+def _failures_refused(request: Request, role: str = "") -> Iterator[None]:
+    host = role + request.authority
     try:
         with trio.fail_after(limits.CONNECT_SECONDS):
             yield

@@ -1,6 +1,7 @@
 """Serves one sandbox over its wire."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import trio
@@ -52,16 +53,30 @@ async def _answer_queries(wire: Wire, session: Session) -> None:
 async def _serve_connection(incoming: Incoming, session: Session, slots: trio.CapacityLimiter) -> None:
     stream, address, port = incoming
     host = session.names.host_at(address)
+    work = (
+        partial(dns.serve_stream, session, stream)
+        if port == dns.PORT
+        else Connection(session, stream, host, port).serve
+    )
+    await guarded(work, session, stream, host, port, slots)
+
+
+async def guarded(
+    work: Callable[[], Awaitable[None]],
+    session: Session,
+    stream: ByteStream,
+    host: str,
+    port: int | None,
+    slots: trio.CapacityLimiter,
+) -> None:
+    """Serve one connection, so that whatever goes wrong closes it, is recorded, and goes no further."""
     try:
         if not slots.available_tokens:
             message = f"The sandbox already has {limits.CONNECTIONS} connections open."
             session.record("tcp", host, port, deny(Reason.LIMIT_REACHED, message))
             return
         async with slots:
-            if port == dns.PORT:
-                await dns.serve_stream(session, stream)
-            else:
-                await Connection(session, stream, host, port).serve()
+            await work()
     except Broken:
         pass
     except Exception as error:

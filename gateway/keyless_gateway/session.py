@@ -1,6 +1,7 @@
 """All that the gateway holds for one sandbox. Sandboxes share none of it."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from ipaddress import IPv4Network
@@ -13,14 +14,16 @@ from keyless_certs.authority import Authority
 from keyless_gateway import limits
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import AuditError, refusal
+from keyless_gateway.errors import AuditError, SecretError, refusal
 from keyless_gateway.links import Links
 from keyless_gateway.names import DEFAULT_POOL, Names
 from keyless_gateway.network import Network, SystemNetwork
+from keyless_gateway.quotas import Quotas
 from keyless_gateway.secrets.broker import Broker
 from keyless_gateway.secrets.vault import Vault
 from keyless_policies.decide import Decision, Judge
 from keyless_policies.model import Policy
+from keyless_policies.proxies import Proxies
 from keyless_policies.reasons import Reason
 
 
@@ -49,6 +52,8 @@ class Session:
         self.log = log
         self.network = network or SystemNetwork()
         self.authority = Authority()
+        self.proxies = Proxies.of(policy.upstream, os.environ)
+        self.quotas = Quotas()
         self.links = Links()
         self.names = Names(address_pool)
         self.judge = Judge(policy, phase)
@@ -61,8 +66,9 @@ class Session:
     async def set_policy(self, policy: Policy, environ: Mapping[str, str], phase: str | None = None) -> None:
         """It applies to what is already open too. If a secret cannot be read, the old policy stays."""
         async with self._changing:
+            proxies = Proxies.of(policy.upstream, os.environ)
             await self.vault.load(policy.secrets.values(), environ)
-            self.phase = phase or self.phase
+            self.phase, self.proxies = phase or self.phase, proxies
             self.judge = Judge(policy, self.phase)
             self.broker = Broker(self.vault, self.judge)
             with suppress(
@@ -84,6 +90,14 @@ class Session:
         entry.decided(decision)
         entry.status = status
         entry.end_if_possible()
+
+    async def refresh(self, names: Iterable[str], entry: Entry) -> None:
+        for name in names:
+            try:
+                await self.vault.refresh(name)
+            except SecretError as error:
+                entry.set(detail=str(error))
+                raise refusal(Reason.SECRET_UNAVAILABLE, f"The host could not renew {name}.") from None
 
     @contextmanager
     def admit(self, exchange: Traffic) -> Iterator[None]:

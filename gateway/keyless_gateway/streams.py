@@ -1,5 +1,6 @@
 """Byte streams: what a wire hands the gateway, and what the gateway dials."""
 
+import re
 import socket
 import struct
 from contextlib import suppress
@@ -9,6 +10,8 @@ import trio
 
 from keyless_gateway import limits
 from keyless_gateway.errors import Broken
+
+_HEAD_END = re.compile(rb"\n\r?\n")
 
 
 class ByteStream(Protocol):
@@ -54,3 +57,26 @@ class SocketStream:
             with suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._socket.close()
+
+
+class Prefixed:
+    """A stream, with bytes that were read from it too early put back."""
+
+    def __init__(self, start: bytes, stream: ByteStream) -> None:
+        self.send, self.send_eof, self.close = stream.send, stream.send_eof, stream.close
+        self._start = start
+        self._stream = stream
+
+    async def receive(self) -> bytes:
+        start, self._start = self._start, b""
+        return start or await self._stream.receive()
+
+
+async def receive_head(stream: ByteStream) -> tuple[bytes, bytes]:
+    """An HTTP/1 head with its blank line, and what came after it. Raises Broken."""
+    received = bytearray()
+    while not (end := _HEAD_END.search(received, 0, limits.HEAD_BYTES)):
+        if len(received) > limits.HEAD_BYTES or not (data := await stream.receive()):
+            raise Broken("no whole HTTP head came")
+        received += data
+    return bytes(received[: end.end()]), bytes(received[end.end() :])

@@ -4,9 +4,15 @@ import ssl
 from contextlib import suppress
 from functools import lru_cache
 
-from keyless_gateway.errors import Broken
-from keyless_gateway.streams import ByteStream
+import trio
+from mitmproxy.proxy.layers.tls import parse_client_hello
 
+from keyless_gateway import limits
+from keyless_gateway.errors import Broken, refusal
+from keyless_gateway.streams import ByteStream
+from keyless_policies.reasons import Reason
+
+TLS_HANDSHAKE = 0x16
 _RECORD_BYTES = 16384
 
 
@@ -22,6 +28,18 @@ def upstream_context(ca_pem: str | None, protocols: tuple[str, ...]) -> ssl.SSLC
     if ca_pem:
         context.load_verify_locations(cadata=ca_pem)
     return context
+
+
+async def read_hello(stream: ByteStream, received: bytes, host: str) -> tuple[str | None, bytes]:
+    """The server name that a client asks for, and all the bytes read so far."""
+    with trio.move_on_after(limits.HANDSHAKE_SECONDS), suppress(ValueError, Broken):
+        while not received or received[0] == TLS_HANDSHAKE:
+            if received and (hello := parse_client_hello(received)):
+                return hello.sni, received
+            if len(received) > limits.HEAD_BYTES or not (data := await stream.receive()):
+                break
+            received += data
+    raise refusal(Reason.CLIENT_TLS, f"A client sent no valid TLS handshake for {host}.")
 
 
 class TlsStream:

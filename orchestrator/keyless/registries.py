@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import platformdirs
+import trio
 
 from keyless.errors import UsageError
 from keyless.hostfiles import write_whole
@@ -79,6 +80,16 @@ async def resolve(policy: Policy, ask: Callable[[str], Awaitable[str]]) -> Resol
             found.env |= {"NPM_CONFIG_GLOBALCONFIG": NPM_CONFIG, "NPM_CONFIG_AUDIT": "false"}
     found.policy = replace(policy, allow=(*policy.allow, *rules)) if rules else policy
     return found
+
+
+async def ask_the_host(client: str) -> str:
+    """For where there is no container."""
+    done = await trio.run_process(
+        ["/bin/sh", "-c", QUESTIONS[client]], cwd="/", capture_stdout=True, capture_stderr=True, check=False
+    )
+    if done.returncode:
+        raise UsageError(f"the {client} preset needs {client} on this machine, to ask it for its registry")
+    return done.stdout.decode(errors="replace")
 
 
 def configured(client: str) -> dict[str, str]:

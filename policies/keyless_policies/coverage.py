@@ -15,7 +15,14 @@ def check_bindings(policy: Policy) -> None:
                 raise PolicyError(
                     f"{problem} the deny rule at {denial.origin} refuses all of that. Remove one."
                 )
-            narrowing = [rule for rule in policy.allow if rule.host.covers_hosts_of(binding.host)]
+            for tunnel in (rule for rule in policy.allow if rule.protocol != "http"):
+                if overlap(tunnel, binding) and tunnel.host.covers_hosts_of(binding.host):
+                    raise PolicyError(
+                        f"{problem} the rule at {tunnel.origin} carries that unread, as {tunnel.protocol}. Remove one."
+                    )
+            narrowing = [
+                r for r in policy.allow if r.protocol == "http" and r.host.covers_hosts_of(binding.host)
+            ]
             if (
                 policy.mode == "allowlist"
                 and narrowing

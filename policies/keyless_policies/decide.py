@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from keyless_policies.addresses import Address, Scope, destinations, scope_of
 from keyless_policies.errors import PolicyError
-from keyless_policies.hosts import as_address, format_authority, parse_authority
+from keyless_policies.hosts import WEB_PORTS, as_address, format_authority, parse_authority
 from keyless_policies.model import Policy, Rule, Secret
 from keyless_policies.readings import AS_SENT, Reading, as_sent, readings_of
 from keyless_policies.reasons import Reason
@@ -46,7 +46,7 @@ class Request:
         return f"{'https' if self.tls else 'http'}://{host}{port}{self.path}"
 
     def __str__(self) -> str:
-        return f"{self.method} {self.authority}{as_sent(self.path)[:200]}"
+        return f"{self.method or 'A connection to'} {self.authority}{as_sent(self.path)[:200]}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ class Decision:
     unsure_secrets: frozenset[str] = frozenset()  # those bound under only some readings of the path
     private: bool = False
     follow: frozenset[str] = frozenset()
+    protocol: str = "http"
+    limited: frozenset[tuple[Rule, str | None]] = frozenset()  # with the secret, if only its use counts
+    retry_after: int | None = None
     status: int | None = None
     quiet: bool = False
 
@@ -79,6 +82,7 @@ class HostRules(NamedTuple):
     bindings: tuple[tuple[Secret, Rule], ...]
     bindings_allow: bool  # no allow rule names the host, so its secrets' rules stand in
     patterns: tuple[str, ...]
+    tunnels: tuple[Rule, ...]
 
 
 class Judge:
@@ -95,6 +99,8 @@ class Judge:
                 Reason.NOT_ALLOWED, f"{request}: this sandbox has no network.", self.policy.mode_origin
             )
         rules = self.rules_for(request.host, request.port)
+        if rules.tunnels and (tunnel := self.decide_tunnel(request.host, request.port)):
+            return tunnel
         readings = _readings(request, rules.patterns)
         first, *others = (self._decide(request, rules, *reading) for reading in readings.items())
         if dissent := next((other for other in others if other.allowed != first.allowed), None):
@@ -112,10 +118,8 @@ class Judge:
                 private=private,
                 follow=first.follow.intersection(*(o.follow for o in others)),
             )
-        address = as_address(request.host)
-        if address is None or self.policy.upstream.route(request.host, request.port):
-            return first
-        return self.vet(request, first, address) or first
+            first = replace(first, limited=first.limited.union(*(other.limited for other in others)))
+        return self._vet_literal(request, first)
 
     def vet(self, request: Request, decision: Decision, address: Address) -> Decision | None:
         """The refusal, if an allowed request may not go to the address that its host resolved to."""
@@ -154,19 +158,48 @@ class Judge:
             return Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin)
         return deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
 
-    def decide_tunnel(self, host: str, port: int) -> Decision:
-        return deny(Reason.NOT_ALLOWED, "")
+    def decide_tunnel(self, host: str, port: int) -> Decision | None:
+        """The verdict on a connection that is not read. None if it has to be HTTP."""
+        policy, rules = self.policy, self.rules_for(host, port)
+        any_tcp = policy.any_tcp and port not in WEB_PORTS and not rules.bindings
+        if policy.mode == "none" or not (rules.tunnels or any_tcp):
+            return None
+        request = Request(host, port, "", "")
+        if rules.deny:  # even one with methods or paths, as nothing here could enforce those
+            return _denied_by(rules.deny[0], request)
+        if not rules.tunnels:
+            decision = Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin, protocol="tcp")
+        else:
+            first, private = rules.tunnels[0], any(rule.opens_private for rule in rules.tunnels)
+            limited = frozenset((rule, None) for rule in rules.tunnels if rule.limit)
+            decision = Decision(
+                "allow",
+                Reason.ALLOWED_BY_RULE,
+                first.origin,
+                private=private,
+                protocol=first.protocol,
+                limited=limited,
+            )
+        return self._vet_literal(request, decision)
+
+    def _vet_literal(self, request: Request, decision: Decision) -> Decision:
+        address = as_address(request.host)
+        if address is None or self.policy.upstream.route(request.host, request.port):
+            return decision
+        return self.vet(request, decision, address) or decision
 
     def _rules_for(self, host: str, port: int) -> HostRules:
         policy = self.policy
-        named = [rule for rule in policy.allow if rule.host.matches_host(host)]
+        matching = [rule for rule in policy.allow if rule.host.matches_host(host)]
+        named = [rule for rule in matching if rule.protocol == "http"]
+        tunnels = tuple(rule for rule in matching if rule.protocol != "http" and rule.host.matches_port(port))
         bound = [(secret, rule) for secret, rule in self._bindings if rule.host.matches_host(host)]
         denials = tuple(rule for rule in policy.deny if rule.host.matches(host, port))
         allowances = tuple(rule for rule in named if rule.host.matches_port(port))
         bindings = tuple((secret, rule) for secret, rule in bound if rule.host.matches_port(port))
         rules = (*denials, *allowances, *(rule for _, rule in bindings))
         patterns = tuple({path.text for rule in rules for path in rule.paths or ()})
-        return HostRules(denials, allowances, bindings, not named, patterns)
+        return HostRules(denials, allowances, bindings, not named, patterns, tunnels)
 
     def _decide(self, request: Request, rules: HostRules, reading: Reading, path: str) -> Decision:
         if refusal := _denied(request, rules, reading, path):
@@ -183,14 +216,28 @@ class Judge:
             reason, allowing = Reason.ALLOWED_BY_SECRET, [rule for _, rule in bound]
         else:
             reason, allowing = Reason.ALLOWED_BY_RULE, list(filter(applies, rules.allow))
+        limited = frozenset[tuple[Rule, str | None]](
+            [
+                *((rule, None) for rule in allowing if rule.limit),
+                *((rule, s.name) for s, rule in bound if rule.limit),
+            ]
+        )
         if allowing:
             private = any(rule.opens_private for rule in allowing)
             follow = frozenset[str]().union(*(rule.follow for rule in allowing))
             return Decision(
-                "allow", reason, allowing[0].origin, secrets=secrets, private=private, follow=follow
+                "allow",
+                reason,
+                allowing[0].origin,
+                secrets=secrets,
+                private=private,
+                follow=follow,
+                limited=limited,
             )
         if self.policy.mode == "public":
-            return Decision("allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets)
+            return Decision(
+                "allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets, limited=limited
+            )
         if rules.bindings and rules.bindings_allow:
             fix = f"add {narrow_rule(request)} under `allow`, with the rules of the secrets bound there"
         elif rules.allow or rules.bindings:
@@ -224,8 +271,9 @@ def _has_method(rule: Rule, request: Request) -> bool:
 
 def _denied(request: Request, rules: HostRules, reading: Reading, path: str) -> Decision | None:
     for rule in rules.deny:
-        if _has_method(rule, request) and (
-            rule.paths is None or any(pattern.resembles(path, reading) for pattern in rule.paths)
+        if not request.method or (
+            _has_method(rule, request)
+            and (rule.paths is None or any(pattern.resembles(path, reading) for pattern in rule.paths))
         ):
             return _denied_by(rule, request)
     return None

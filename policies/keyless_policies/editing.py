@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -36,7 +37,10 @@ def rule_data(host: str, **fields: object) -> RuleData:
 
 def data_of(rule: Rule) -> RuleData:
     paths = [path.text for path in rule.paths or ()]
-    return rule_data(rule.host.text, methods=sorted(rule.methods or ()), paths=paths, private=rule.private)
+    limit = rule.limit and {name: count for name, count in asdict(rule.limit).items() if count}
+    return rule_data(
+        rule.host.text, methods=sorted(rule.methods or ()), paths=paths, private=rule.private, limit=limit
+    )
 
 
 def with_allowed(content: bytes, name: str, rules: Sequence[RuleData]) -> bytes:

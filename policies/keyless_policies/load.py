@@ -23,6 +23,8 @@ from keyless_policies.model import (
     FileSource,
     Flags,
     Input,
+    IssuedSource,
+    Limit,
     Policy,
     Registry,
     Route,
@@ -33,7 +35,14 @@ from keyless_policies.model import (
     Upstream,
 )
 from keyless_policies.paths import PathPattern
-from keyless_policies.schema import AllowSection, DenySection, PolicyDocument, SecretSection, SourceSection
+from keyless_policies.schema import (
+    AllowSection,
+    CaptureSection,
+    DenySection,
+    PolicyDocument,
+    SecretSection,
+    SourceSection,
+)
 from keyless_policies.values import Section, names_a_file
 
 PRESETS = Path(__file__).with_name("presets")
@@ -80,7 +89,7 @@ def load_policy(
         allow=tuple(rule for part in parts for rule in _rules(part, part.document.allow, "allow")),
         deny=tuple(rule for part in parts for rule in _rules(part, part.document.deny, "deny")),
         secrets=_secrets(own, list(used.values())),
-        upstream=Upstream(_routes(top), authorities, _as_written(top, top.document.upstream)),
+        upstream=_upstream(top, authorities),
         registries=tuple(registry for part in parts for registry in _registries(part)),
         sandbox=_options(top),
         flags=None if isinstance(policy, Mapping) else replace(flags, use=uses),
@@ -204,7 +213,24 @@ def _rules(part: _Part, sections: Sequence[AllowSection | DenySection], *locatio
             every_port = HostPattern.parse(section.host, default_ports=None)
             rules.append(replace(rule, host=every_port, status=section.status, quiet=section.quiet))
         else:
-            rules.append(replace(rule, private=section.private, follow=frozenset(section.follow)))
+            if section.protocol != "http" and location[0] == "secrets":
+                problem = f"a secret cannot be bound to `protocol: {section.protocol}`, which the gateway does not read"
+                raise part.source.error((*location, index), problem)
+            host = (
+                HostPattern.parse(section.host, frozenset({443})) if section.protocol == "tls" else rule.host
+            )
+            limit = Limit(section.limit.per_minute, section.limit.total) if section.limit else None
+            follow = frozenset(section.follow)
+            rules.append(
+                replace(
+                    rule,
+                    host=host,
+                    private=section.private,
+                    follow=follow,
+                    protocol=section.protocol,
+                    limit=limit,
+                )
+            )
     return rules
 
 
@@ -258,7 +284,24 @@ def _secrets(own: list[_Part], used: list[_Part]) -> dict[str, Secret]:
                 raise part.source.error(("secrets", name), problem)
             else:
                 secrets[name] = _secret(part, name, section)
+                if section.capture:
+                    secrets[f"{name}.tokens"] = _issued(part, secrets[name], section.capture)
+    if len(signers := [secret for secret in secrets.values() if "AWS_ACCESS_KEY_ID" in secret.variables]) > 1:
+        raise PolicyError(f"{signers[1].origin}: {signers[0].name} already sets the AWS variables: keep one")
     return secrets
+
+
+def _issued(part: _Part, parent: Secret, section: CaptureSection) -> Secret:
+    has_places = "places" in section.model_fields_set
+    return replace(
+        parent,
+        name=f"{parent.name}.tokens",
+        source=IssuedSource(parent.name, frozenset(section.fields), not has_places),
+        to=tuple(_rules(part, section.to, "secrets", parent.name, "capture", "to")),
+        places=frozenset(section.places) if has_places else parent.places | {"header"},
+        prefix=None,
+        scrub=True,
+    )
 
 
 def _secret(part: _Part, name: str, section: SecretSection) -> Secret:
@@ -271,6 +314,8 @@ def _secret(part: _Part, name: str, section: SecretSection) -> Secret:
         tuple(_rules(part, section.to, "secrets", name, "to")),
         part.source.origin("secrets", name),
         headers=CREDENTIAL_HEADERS.union(section.headers),
+        places=frozenset(section.places),
+        signs=section.type == "aws-sigv4",
         prefix=section.prefix,
         exclusive=section.exclusive,
         scrub=section.scrub,
@@ -289,6 +334,12 @@ def _source(part: _Part, name: str, section: SourceSection | None) -> Source:
     if section.command:
         return CommandSource(tuple(section.command), part.folder, section.ttl)
     return EnvSource(section.env or name)
+
+
+def _upstream(top: _Part, authorities: str | None) -> Upstream:
+    section = top.document.upstream
+    exceptions = None if section.no_proxy is None else tuple(section.no_proxy)
+    return Upstream(_routes(top), authorities, section.proxy, exceptions, _as_written(top, section))
 
 
 def _routes(top: _Part) -> tuple[Route, ...]:

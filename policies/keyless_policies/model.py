@@ -12,6 +12,7 @@ from keyless_policies.paths import PathPattern
 
 type Mode = Literal["allowlist", "public", "none"]
 
+AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 CREDENTIAL_HEADERS = frozenset(
     {
         "authorization",
@@ -36,6 +37,12 @@ CREDENTIAL_HEADERS = frozenset(
 
 
 @dataclass(frozen=True)
+class Limit:
+    per_minute: int | None = None
+    total: int | None = None
+
+
+@dataclass(frozen=True)
 class Rule:
     host: HostPattern
     origin: str = field(compare=False)  # "file:line", or the flag that made it
@@ -43,6 +50,8 @@ class Rule:
     paths: tuple[PathPattern, ...] | None = None
     private: bool = False
     follow: frozenset[str] = frozenset()  # "redirects", "links"
+    protocol: str = "http"
+    limit: Limit | None = None
     status: int | None = None
     quiet: bool = False
 
@@ -52,6 +61,7 @@ class Rule:
 
     def describe(self) -> str:
         methods = ",".join(sorted(self.methods)) + " " if self.methods else ""
+        methods = methods if self.protocol == "http" else f"{self.protocol} "
         return " ".join([methods + self.host.text, *(path.text for path in self.paths or ())])
 
 
@@ -89,7 +99,16 @@ class CommandSource:
     ttl: float | None
 
 
-type Source = EnvSource | FileSource | DotenvSource | CommandSource
+@dataclass(frozen=True)
+class IssuedSource:
+    """Tokens found in these fields of the responses that another secret's hosts send."""
+
+    parent: str
+    fields: frozenset[str]
+    only_headers_elsewhere: bool  # other places count only toward the hosts that issue the tokens
+
+
+type Source = EnvSource | FileSource | DotenvSource | CommandSource | IssuedSource
 
 
 @dataclass(frozen=True)
@@ -101,11 +120,18 @@ class Secret:
     to: tuple[Rule, ...]
     origin: str = field(compare=False)
     headers: frozenset[str] = CREDENTIAL_HEADERS
+    places: frozenset[str] = frozenset({"header"})
+    signs: bool = False  # AWS credentials, which sign a request and are not swapped into it
     prefix: str | None = None
     exclusive: bool = True
     scrub: bool = True
     phases: frozenset[str] | None = None
     as_written: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all but `to`
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """Those that it may set in a sandbox."""
+        return AWS_VARIABLES if self.signs else () if isinstance(self.source, IssuedSource) else (self.name,)
 
     def usable_in(self, phase: str | None) -> bool:
         return phase is None or self.phases is None or phase in self.phases
@@ -122,6 +148,10 @@ class Route:
 class Upstream:
     routes: tuple[Route, ...] = ()  # the most specific first
     ca_pem: str | None = None
+    proxy: str | None = field(
+        default=None, repr=False
+    )  # a URL, or "none". By default the host's variables say
+    no_proxy: tuple[str, ...] | None = None
     as_written: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def route(self, host: str, port: int) -> tuple[Address, int] | None:
@@ -176,6 +206,7 @@ class Policy:
     deny: tuple[Rule, ...] = ()
     secrets: Mapping[str, Secret] = field(default_factory=dict)
     upstream: Upstream = Upstream()
+    any_tcp: bool = False  # in public mode, ports other than the web's carry anything
     registries: tuple[Registry, ...] = ()
     sandbox: Mapping[str, Setting] = field(default_factory=dict)
     path: Path | None = None

@@ -23,6 +23,8 @@ class Reason(StrEnum):
     UPSTREAM_TLS = "upstream_tls"
     UPSTREAM_FAILED = "upstream_failed"
     UNSCRUBBABLE = "unscrubbable"
+    UNSIGNABLE = "unsignable"
+    PROXY_TOKEN = "proxy_token"
     SECRET_UNAVAILABLE = "secret_unavailable"
     AUDIT_FAILED = "audit_failed"
     INTERNAL_ERROR = "internal_error"
@@ -34,6 +36,7 @@ class Reason(StrEnum):
 
 _STATUSES = {
     Reason.BAD_REQUEST: 400,
+    Reason.PROXY_TOKEN: 407,
     Reason.LIMIT_REACHED: 429,
     Reason.UPSTREAM_TLS: 502,
     Reason.UPSTREAM_FAILED: 502,

@@ -16,6 +16,7 @@ from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import HostPattern
 from keyless_policies.options import SandboxOptions
 from keyless_policies.paths import PathPattern
+from keyless_policies.proxies import Proxy
 from keyless_policies.values import Folded, OneOrMany, Section, Trimmed, VariableName
 
 # Swapping a key into one of these would send it to another host, or break the request's framing.
@@ -55,6 +56,13 @@ def _header(text: str) -> str:
     return text.lower()
 
 
+def _proxy(text: str) -> str:
+    if text.lower() == "none":
+        return "none"
+    Proxy.parse(text)
+    return text
+
+
 def _host_alone(value: object) -> object:
     return {"host": value} if isinstance(value, str) else value
 
@@ -73,6 +81,19 @@ class RuleSection(Section):
     """The paths that the rule matches: `*` is one segment, `**` any number. Left out, it matches all."""
 
 
+class LimitSection(Section):
+    per_minute: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """The most in any 60 seconds."""
+    total: Annotated[int, Field(ge=1)] | None = None
+    """The most in the sandbox's life."""
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if not (self.per_minute or self.total):
+            raise ValueError("give `per_minute`, `total` or both")
+        return self
+
+
 class AllowSection(RuleSection):
     host: Annotated[Trimmed, AfterValidator(_allowed_host)]
     """A name, `*.name`, address or range. Ports 80 and 443, unless `:port` or `:*` follows."""
@@ -80,6 +101,20 @@ class AllowSection(RuleSection):
     """Let the host resolve to a private or loopback address."""
     follow: Followed = []
     """Also allow downloads from where its responses redirect, or link to Python packages."""
+    protocol: Annotated[Literal["http", "tcp", "tls"], Folded] = "http"
+    """tcp carries anything. tls carries TLS for this name, without decrypting it."""
+    limit: LimitSection | None = None
+    """How many requests or connections each sandbox may make."""
+
+    @model_validator(mode="after")
+    def _opaque_is_whole(self) -> Self:
+        if self.protocol != "http" and (self.methods or self.paths or self.follow):
+            raise ValueError(
+                f"`protocol: {self.protocol}` is not read, so it cannot have methods, paths or follow"
+            )
+        if self.protocol == "tcp" and HostPattern.parse(self.host, frozenset()).ports == frozenset():
+            raise ValueError(f"`protocol: tcp` needs a port, as in {self.host}:22")
+        return self
 
 
 class RegistrySection(Section):
@@ -129,14 +164,32 @@ class SourceSection(Section):
         return self
 
 
+type Places = Annotated[
+    OneOrMany[Annotated[Literal["header", "query", "path", "body", "websocket"], Folded]], Field(min_length=1)
+]
+
+
+class CaptureSection(Section):
+    fields: Annotated[OneOrMany[Annotated[str, Folded]], Field(min_length=1)]
+    """The JSON or form fields that hold tokens."""
+    to: Annotated[AllowRules, Field(min_length=1)]
+    """The requests that may carry those tokens."""
+    places: Places = Field(["header"], alias="in")
+    """Where they are swapped. Default: headers, and the secret's own places toward its own hosts."""
+
+
 class SecretSection(Section):
+    type: Annotated[Literal["value", "aws-sigv4"], Folded] = "value"
+    """aws-sigv4: AWS credentials, with which the gateway signs requests again."""
+    capture: CaptureSection | None = None
+    """Give placeholders to the tokens that its hosts issue."""
     source: SourceSection | None = Field(None, alias="from")
     """Where the value comes from. Defaults to the variable of the same name."""
     to: AllowRules = []
     """The requests that may carry the value."""
     headers: OneOrMany[Annotated[Trimmed, AfterValidator(_header)]] = []
     """Headers to swap in, beside the usual credential headers."""
-    places: OneOrMany[Annotated[Literal["header"], Folded]] = Field(["header"], alias="in", min_length=1)
+    places: Places = Field(["header"], alias="in")
     """The parts of a request in which the placeholder is swapped."""
     prefix: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._/:-]{0,64}$")] | None = None
     """The public start of the value, which the placeholder keeps."""
@@ -147,12 +200,27 @@ class SecretSection(Section):
     scrub: bool = True
     """Take the value out of responses. A value under 12 bytes needs false."""
 
+    @model_validator(mode="after")
+    def _signing_swaps_nothing(self) -> Self:
+        if self.type == "aws-sigv4":
+            if self.model_fields_set & {"places", "headers", "prefix", "capture"}:
+                raise ValueError(
+                    "an aws-sigv4 secret only signs, so it takes no `in`, `headers`, `prefix` or `capture`"
+                )
+            if self.source and (self.source.env or self.source.key):
+                raise ValueError("an aws-sigv4 secret has the usual AWS_ names: leave `env` and `key` out")
+        return self
+
 
 class UpstreamSection(Section):
     connect_to: dict[Annotated[Trimmed, AfterValidator(_host)], Trimmed] = {}
     """For a host or host:port, the address to dial in place of a lookup."""
     ca: Trimmed | None = None
     """A PEM file of authorities to trust beside the machine's."""
+    proxy: Annotated[Trimmed, AfterValidator(_proxy)] | None = None
+    """A proxy for all traffic, or `none`. Defaults to the host's own proxy variables."""
+    no_proxy: OneOrMany[Trimmed] | None = None
+    """Hosts, domains and ranges to reach directly. With the host's own proxy, defaults to its NO_PROXY."""
 
 
 def _request(text: str) -> str:

@@ -45,7 +45,9 @@ def _shadowed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Rule]]:
         names = [".".join(labels[start:]) or None for start in range(len(labels))]
         for other_position, other in (each for name in names for each in by_name.get(name, ())):
             adds_nothing = (
-                other.private >= rule.private
+                other.protocol == rule.protocol
+                and not rule.limit
+                and other.private >= rule.private
                 and other.follow >= rule.follow
                 and not (rule.quiet or rule.status)
             )

@@ -169,3 +169,11 @@ def test_a_sandbox_over_its_disk_budget_is_stopped_alone(write, box, project):
 
 def test_an_idle_run_ends():
     assert "idle seconds" in keyless("run", "--idle-timeout", "1", "sleep", "600", code=124).stderr
+
+
+def test_a_copy_out_that_is_refused_midway_leaves_the_sandbox_usable(tmp_path):
+    with Sandbox(disk="32m") as box:
+        box.exec("truncate -s 30M a b c d")
+        with pytest.raises(WorkspaceError, match="raise --disk"):
+            box.copy_out(".", tmp_path / "out")
+        assert box.exec("true").exit_code == 0

@@ -184,4 +184,4 @@ def test_every_preset_and_example_loads():
     examples = list((Path(__file__).parents[2] / "policies" / "examples").glob("*.yaml"))
     policies = [*map(load_policy, examples), *(load_policy({"use": name}) for name in preset_names())]
     assert examples
-    assert all(policy.allow or policy.deny or policy.secrets for policy in policies)
+    assert all(policy.allow or policy.deny or policy.secrets or policy.registries for policy in policies)

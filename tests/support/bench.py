@@ -158,8 +158,8 @@ class Bench:
 
 
 @asynccontextmanager
-async def gateway(policy=BOUND, *, key=KEY, environ=None):
-    with tempfile.TemporaryDirectory() as folder, ungrouped(), trio.fail_after(40):
+async def gateway(policy=BOUND, *, key=KEY, environ=None, patience=40):
+    with tempfile.TemporaryDirectory() as folder, ungrouped(), trio.fail_after(patience):
         async with trio.open_nursery() as nursery:
             bench = Bench(nursery, Path(folder))
             loaded = bench.policy(policy)

@@ -114,7 +114,7 @@ class Models:
         response = {"id": f"resp_{len(self.bodies)}"}
         yield {"type": "response.created", "response": response}
         if request.get("generate") is not False:
-            if "_call_output" in json.dumps(request["input"]) or not self.command:
+            if any(item.get("type") == "custom_tool_call_output" for item in request["input"]):
                 item = {
                     "type": "message",
                     "role": "assistant",
@@ -122,12 +122,8 @@ class Models:
                     "content": [{"type": "output_text", "text": DONE}],
                 }
             else:
-                item = {
-                    "type": "function_call",
-                    "call_id": "call_1",
-                    "name": "exec_command",
-                    "arguments": json.dumps({"cmd": self.command}),
-                }
+                script = f"await tools.exec_command({json.dumps({'cmd': self.command})})"
+                item = {"type": "custom_tool_call", "call_id": "call_1", "name": "exec", "input": script}
             yield {"type": "response.output_item.done", "item": item}
         yield {"type": "response.completed", "response": response}
 

@@ -1,7 +1,7 @@
 """Every step that a request passes through, for tests that make each one fail in turn."""
 
 BEFORE_SENDING = [
-    "keyless_gateway.connection.parse_client_hello",
+    "keyless_gateway.tls.parse_client_hello",
     "keyless_certs.authority.Authority.issue",
     "keyless_gateway.layers.http1.Http1Server.read_headers",
     "keyless_gateway.http.requests.check_request",

@@ -9,6 +9,7 @@ from typing import Literal
 from keyless_gateway.audit.writer import AuditLog, now
 from keyless_gateway.errors import AuditError
 from keyless_policies.decide import Decision
+from keyless_policies.reasons import Reason
 
 type Kind = Literal["http", "websocket", "tcp", "tls", "dns"]
 
@@ -48,6 +49,20 @@ class Entry:
             self.set(message=decision.message, secrets=[])
         if decision.quiet:
             self.set(quiet=True)
+
+    def stopped(self, decision: Decision, *, was_sent: bool) -> None:
+        if was_sent or decision.reason is Reason.UPSTREAM_FAILED:
+            # The verdict stands: it was allowed, and then something failed.
+            self.set(error=decision.message, failure=decision.reason)
+            if not was_sent:
+                self.set(secrets=[])
+        else:
+            self.decided(decision)
+
+    def note_secrets(self, names: list[str]) -> None:
+        """For those first used after the beginning. Raises AuditError, after which they may not be."""
+        self._log.note("secrets", id=self._unwritten["id"], secrets=names)
+        self.set(secrets=names)
 
     def begin(self) -> None:
         """Raises AuditError, after which nothing may be sent."""

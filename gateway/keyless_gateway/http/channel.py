@@ -37,7 +37,7 @@ class Channel:
         self.failure: str | None = None
         self.on_failure: Callable[[], None] | None = None
         self._response: Response | None = None
-        self._sends_response = False
+        self._sends_response = self._asked = False
         self._body = bytearray()
         self._arrival = trio.lowlevel.ParkingLot()
 
@@ -87,6 +87,28 @@ class Channel:
         while not self._body and not self.received_all:
             await self._more()
         return self._take()
+
+    async def read_all(self, most: int, hold: Callable[[int], None]) -> bytes | None:
+        """The whole body, or None if it has over `most` bytes."""
+        body = bytearray()
+        while data := await self.read():
+            body += data
+            if len(body) > most:
+                return None
+            hold(len(body))
+        return bytes(body)
+
+    def ask_for_body(self) -> None:
+        request = self.request
+        if (
+            not self._asked
+            and request.headers.get("expect", "").lower() == "100-continue"
+            and not request.is_http10
+        ):
+            self.send_head(
+                Response(b"HTTP/1.1", 100, b"Continue", Headers(), None, None, 0, None), has_body=True
+            )
+        self._asked = True
 
     def send_head(self, head: Request | Response, *, has_body: bool) -> None:
         if isinstance(head, Request):

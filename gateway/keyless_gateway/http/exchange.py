@@ -8,16 +8,19 @@ import trio
 from h2.errors import ErrorCodes
 
 from keyless_gateway import dialler, limits
-from keyless_gateway.errors import AuditError, Broken, Refusal, SecretError, fault, refusal, ungrouped
+from keyless_gateway.errors import AuditError, Broken, Refusal, fault, refusal, ungrouped
 from keyless_gateway.http import requests
 from keyless_gateway.http.channel import Channel
+from keyless_gateway.http.outgoing import Outgoing
 from keyless_gateway.http.refusals import refusal_response
 from keyless_gateway.http.relay import Relay
+from keyless_gateway.http.tokens import capture_for
 from keyless_gateway.http.upstreams import Upstreams
 from keyless_gateway.secrets.broker import Carried
 from keyless_gateway.session import Session
 from keyless_policies.addresses import Address, Scope, scope_of
 from keyless_policies.decide import Decision, Request, deny
+from keyless_policies.model import Rule
 from keyless_policies.reasons import Reason
 
 _REPEATABLE = {"GET", "HEAD", "OPTIONS"}
@@ -34,6 +37,7 @@ class Exchange:
         self._upstream: Channel | None = None
         self._scope = trio.CancelScope()
         self._sent = self._stopped = self._scrubbed = False
+        self._outgoing: Outgoing | None = None
         self._revoked: Refusal | None = None
         self._first_judge = session.judge
         self._address: Address | None = None
@@ -52,6 +56,7 @@ class Exchange:
                 await self._attempt()
             finally:
                 self._release_upstream()
+                self._session.quotas.hold(self._outgoing, 0)
                 if not (client.sent_all or client.switched or self._stopped):
                     self._entry.set(error=f"It was cut short: {client.failure or 'the sandbox stopped'}.")
                 self._entry.end_if_possible()
@@ -70,6 +75,8 @@ class Exchange:
     def _check_still_allowed(self) -> None:
         session = self._session
         request, decision, _ = self._judge()
+        if self._outgoing:
+            self._outgoing.decision = decision
         dialler.check_still_reachable(self._first_judge, session.judge, request, decision, self._address)
         if self._sent and not self._scrubbed and session.vault.is_bound(request.host):
             raise refusal(Reason.UNSCRUBBABLE, f"A secret was bound to {request.host} after this began.")
@@ -80,8 +87,9 @@ class Exchange:
                 with ungrouped(), self._session.admit(self):
                     self._first_judge = self._session.judge
                     request, decision, carried = self._judge()
+                    self._outgoing = Outgoing(self._session, self._client, self._entry, decision, carried)
                     with self._scope:
-                        await self._forward(request, decision, carried)
+                        await self._forward(request, self._outgoing)
                     if self._revoked:
                         raise self._revoked
             except AuditError:
@@ -98,62 +106,81 @@ class Exchange:
     def _judge(self) -> tuple[Request, Decision, Carried]:
         session, head = self._session, self._client.request
         requests.check_request(head, self._destination)
-        carried = session.broker.find(head.headers.fields)
+        carried = session.broker.find(head.headers.fields, head.data.path)
+        if self._outgoing:
+            carried.elsewhere |= self._outgoing.carried.elsewhere
         if carried.unswapped:
             self._entry.set(
                 unswapped=[{"secret": name, "header": at[:64]} for name, at in carried.unswapped[:8]]
             )
+        limited: frozenset[tuple[Rule, str | None]] = frozenset()
         for method in reversed(requests.methods_of(head)):
-            request = replace(self._request, method=method)
+            request = (
+                self._request if method == self._request.method else replace(self._request, method=method)
+            )
             decision = session.links.decide(session.judge, request)
             try:
                 session.broker.check(request, decision, carried)
             except Refusal:
-                if carried.swaps:
+                if carried.names:
                     self._entry.set(carried=carried.names)
                 raise
-        return request, decision, carried
+            limited |= decision.limited
+        return request, replace(decision, limited=limited) if limited else decision, carried
 
-    async def _forward(self, request: Request, decision: Decision, carried: Carried) -> None:
+    async def _forward(self, request: Request, outgoing: Outgoing) -> None:
+        session, decision = self._session, outgoing.decision
         self._entry.decided(decision)
-        self._entry.set(secrets=carried.names)
+        await outgoing.examine()
+        names = outgoing.carried.names
+        session.quotas.charge(decision, names)
+        self._entry.set(secrets=names)
         self._entry.begin()
-        for name in carried.names:
-            try:
-                await self._session.vault.refresh(name)
-            except SecretError as error:
-                self._entry.set(detail=str(error))
-                raise refusal(Reason.SECRET_UNAVAILABLE, f"The host could not renew {name}.") from None
+        await session.refresh(names, self._entry)
         if upstream := self._upstreams.reuse(request, decision):
             try:
-                return await self._relay(upstream, request, decision, carried)
+                return await self._relay(upstream, request, outgoing)
             except Refusal:
                 # A server may close an idle connection just as we use it.
                 repeatable = request.method in _REPEATABLE and not self._client.has_body
                 if not (repeatable and upstream.failure and not upstream.has_response):
                     raise
                 self._release_upstream()
-        await self._relay(await self._upstreams.open(request, decision), request, decision, carried)
+        await self._relay(await self._upstreams.open(request, decision), request, outgoing)
 
-    async def _relay(self, upstream: Channel, request: Request, decision: Decision, carried: Carried) -> None:
-        session, client = self._session, self._client
-        self._upstream, self._address = upstream, self._upstreams.address_of(upstream)
+    async def _relay(self, upstream: Channel, request: Request, outgoing: Outgoing) -> None:
+        session, decision = self._session, outgoing.decision
+        self._upstream = upstream
+        _, self._address, forwarder = self._upstreams.way_of(upstream)
         self._entry.set(address=self._address and str(self._address))
         if session.judge is not self._first_judge:  # it changed while we dialled
             self._check_still_allowed()
-        fields = session.broker.swap(client.request.headers.fields, carried)
-        http2 = upstream.peer.layer.multiplexed
-        head = requests.for_upstream(client.request, fields, http2=http2, has_body=client.has_body)
+        head = outgoing.head(http2=upstream.peer.layer.multiplexed)
+        if forwarder:
+            requests.to_proxy_form(head, request, forwarder)
         self._sent, self._scrubbed = True, session.vault.is_bound(request.host)
+        scrubber = session.vault.scrubber if self._scrubbed else None
+        capture = capture_for(session, request, decision, outgoing.carried.names)
         relay = Relay(
-            client, upstream, self._entry, session.vault.scrubber if self._scrubbed else None, request.host
+            self._client,
+            upstream,
+            outgoing,
+            self._entry,
+            session.quotas,
+            request.host,
+            scrubber,
+            capture,
+            forwarder,
         )
         if decision.follow:
             private = (
                 decision.private and self._address is not None and scope_of(self._address) is Scope.PRIVATE
             )
             relay.watch_links = partial(session.links.watch, request, decision, private=private)
-        await relay.run(head)
+        try:
+            await relay.run(head)
+        finally:
+            session.quotas.hold(relay, 0)
 
     async def _refuse(self, decision: Decision) -> None:
         client = self._client
@@ -174,13 +201,7 @@ class Exchange:
 
     def _record(self, decision: Decision) -> None:
         self._stopped = True
-        if self._sent or decision.reason is Reason.UPSTREAM_FAILED:
-            # The verdict stands: the request was allowed, and then something failed.
-            self._entry.set(error=decision.message, failure=decision.reason)
-            if not self._sent:
-                self._entry.set(secrets=[])
-        else:
-            self._entry.decided(decision)
+        self._entry.stopped(decision, was_sent=self._sent)
 
     async def _discard_upload(self) -> None:
         """Many clients read no answer until they have sent their whole body."""

@@ -8,7 +8,9 @@ from mitmproxy.http import Headers, Request
 from keyless_gateway import limits
 from keyless_gateway.errors import refusal
 from keyless_gateway.secrets.broker import Fields
+from keyless_policies.decide import Request as Judged
 from keyless_policies.hosts import parse_authority
+from keyless_policies.proxies import Proxy
 from keyless_policies.reasons import Reason
 
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -26,6 +28,25 @@ class Destination:
     port: int
     tls: bool = False
     server_name: str | None = None
+
+
+def from_proxy_form(request: Request) -> Destination:
+    """Where a request to a proxy is going. It is changed into what that host would be sent."""
+    for name in ("proxy-authorization", "proxy-connection"):
+        request.headers.pop(name, None)
+    authority, request.data.authority = request.data.authority, b""
+    try:
+        host, port = parse_authority(authority.decode())
+    except ValueError:
+        host, port = "", None
+    return Destination(host, port or 80)
+
+
+def to_proxy_form(head: Request, request: Judged, proxy: Proxy) -> None:
+    head.data.scheme, head.data.authority = b"http", request.url.split("/")[2].encode()
+    head.headers.pop("proxy-authorization", None)
+    if proxy.credentials:
+        head.headers["Proxy-Authorization"] = b"Basic " + proxy.credentials
 
 
 def check_request(request: Request, destination: Destination) -> None:
@@ -117,7 +138,12 @@ def _check_names(request: Request, destination: Destination) -> None:
         except ValueError:
             host, port = "", None
         # Some servers read only ASCII, and would not see the name that we do.
-        if host != destination.host or port not in (None, destination.port) or not claim.isascii():
+        if (
+            not host
+            or host != destination.host
+            or port not in (None, destination.port)
+            or not claim.isascii()
+        ):
             message = (
                 f"The connection is to {destination.host}:{destination.port}, but it names {claim[:255]!r}."
             )

@@ -5,13 +5,13 @@ from contextlib import nullcontext
 import trio
 
 from keyless_gateway import dialler, limits
+from keyless_gateway.dialler import Dialled
 from keyless_gateway.http.channel import Channel
 from keyless_gateway.http.peer import Peer
 from keyless_gateway.layers.base import new_context
 from keyless_gateway.layers.http1 import Http1Client
 from keyless_gateway.layers.http2 import Http2Client
 from keyless_gateway.session import Session
-from keyless_policies.addresses import Address
 from keyless_policies.decide import Decision, Judge, Request
 
 
@@ -22,16 +22,18 @@ class Upstreams:
         self._offer_http2 = offer_http2
         self._may_multiplex = offer_http2
         self._dialling = trio.Lock()
-        self._peers: dict[Peer, tuple[Judge, Address]] = {}
+        self._peers: dict[Peer, tuple[Judge, Dialled]] = {}
 
     def reuse(self, request: Request, decision: Decision) -> Channel | None:
         """A channel on an open connection. Send its head before the next checkpoint, or it may be taken."""
         current = self._session.judge
         routed = current.policy.upstream.route(request.host, request.port)
-        for peer, (judge, address) in self._peers.items():
+        for peer, (judge, dialled) in self._peers.items():
             usable = judge is current and not peer.closing and peer.writable and peer.layer.has_room()
             # Another rule may have opened this address, so it is vetted for each request.
-            if usable and (routed or not current.vet(request, decision, address)):
+            if usable and (
+                routed or not dialled.address or not current.vet(request, decision, dialled.address)
+            ):
                 return peer.open_channel()
         return None
 
@@ -41,18 +43,20 @@ class Upstreams:
             if self._may_multiplex and (channel := self.reuse(request, decision)):
                 return channel
             judge = self._session.judge
-            stream, address = await dialler.dial(self._session.network, judge, request, decision)
+            plain = not (request.tls or self._offer_http2)
+            dialled = await dialler.dial(self._session, judge, request, decision, plain=plain)
+            stream = dialled.stream
             if request.tls:
                 protocols = ("h2", "http/1.1") if self._offer_http2 else ("http/1.1",)
                 stream = await dialler.secure(stream, judge, request, protocols)
                 self._may_multiplex = stream.protocol == "h2"
             peer = Peer(stream, (Http2Client if self._may_multiplex else Http1Client)(new_context()))
-            self._peers[peer] = (judge, address)
+            self._peers[peer] = (judge, dialled)
             self._nursery.start_soon(self._run, peer)
             return peer.open_channel()
 
-    def address_of(self, channel: Channel) -> Address | None:
-        return self._peers[channel.peer][1] if channel.peer in self._peers else None
+    def way_of(self, channel: Channel) -> Dialled:
+        return self._peers[channel.peer][1]
 
     def prune(self) -> None:
         idle = [peer for peer in self._peers if not peer.channels and not peer.closing]

@@ -116,3 +116,15 @@ def coding_named(name: str) -> Coding | None:
         case "zstd":
             return _Zstd()
     raise unscrubbable("its encoding is not one of gzip, deflate, br and zstd")
+
+
+def decode_whole(name: str, data: bytes, most: int) -> bytes | None:
+    """None if it comes to over `most` bytes."""
+    coding, plain = coding_named(name), bytearray()
+    for piece in coding.decode(data) if coding else (data,):
+        plain += piece
+        if len(plain) > most:
+            return None
+    if coding and not coding.complete:
+        raise unscrubbable("its body ends too early")
+    return bytes(plain)

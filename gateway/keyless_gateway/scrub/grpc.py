@@ -28,6 +28,10 @@ class Messages:
     def between_messages(self) -> bool:
         return not (self._buffer or self._plain_left)
 
+    @property
+    def held(self) -> int:
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> Iterator[tuple[bytes, bool]]:
         """Yields pieces, and for each whether it ends both a message and what has arrived."""
         self._buffer += data

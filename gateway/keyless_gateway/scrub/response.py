@@ -10,7 +10,11 @@ from keyless_gateway.scrub.codings import Coding, coding_named, unscrubbable
 from keyless_gateway.scrub.scrubber import Scrubber, StreamScrubber
 
 _TEXT = re.compile(r"^text/|json|xml|javascript|yaml|x-www-form-urlencoded")
-_ABOUT_ENCODED_BYTES = ("content-md5", "content-digest", "repr-digest", "digest")
+_CHECKSUMS = (b"content-md5", b"content-digest", b"repr-digest", b"digest", b"x-amz-checksum-")
+
+
+def drop_checksums(headers: Headers) -> None:
+    headers.fields = tuple(field for field in headers.fields if not field[0].lower().startswith(_CHECKSUMS))
 
 
 class ResponseScrubber:
@@ -27,6 +31,8 @@ class ResponseScrubber:
         content_type = headers.get("content-type", "").lower()
         # In anything but text, a length may be written down where we cannot see it.
         resizable = scrubber.changes_length and response.status_code != 206 and _TEXT.search(content_type)
+        if "x-amz-request-id" in headers:  # S3's clients rely on the length
+            resizable = False
         self._body = StreamScrubber(scrubber, keep_length=not resizable)
         if not has_body:
             return
@@ -40,14 +46,17 @@ class ResponseScrubber:
             self._messages = grpc.Messages(encoding)
             self._body = StreamScrubber(scrubber, keep_length=True)
         if self._coding or encoding:
-            for name in _ABOUT_ENCODED_BYTES:
-                headers.pop(name, None)
+            drop_checksums(headers)
         if self._coding or encoding or resizable:
             headers.pop("content-length", None)
 
     @property
     def count(self) -> int:
         return self._count + self._body.count
+
+    @property
+    def held(self) -> int:
+        return self._messages.held if self._messages else 0
 
     def scrub_fields(self, headers: Headers) -> None:
         joined = b"\n".join(part for field in headers.fields for part in field)

@@ -1,17 +1,26 @@
-"""Scrubs the frames that a WebSocket server sends."""
+"""Turns WebSocket frames into whole messages that can be changed, and back."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from wsproto.extensions import Extension, PerMessageDeflate
 from wsproto.frame_protocol import Frame, FrameProtocol, Opcode, ParseFailed, RsvBits
 
 from keyless_gateway import limits
 from keyless_gateway.scrub.codings import unscrubbable
-from keyless_gateway.scrub.scrubber import Scrubber
 
 # wsproto inflates all it is given at once, and deflate can expand a thousandfold.
 _DEFLATED_STEP_BYTES = limits.KIB
+
+
+class Message(NamedTuple):
+    opcode: Opcode
+    data: bytes
+    code: int | None = None  # of a close
+
+    @property
+    def is_text(self) -> bool:
+        return self.opcode in (Opcode.TEXT, Opcode.CLOSE)
 
 
 class _Deflate(PerMessageDeflate):
@@ -32,57 +41,66 @@ class _Deflate(PerMessageDeflate):
         return None if self._in_control_frame else super().frame_inbound_complete(proto, fin)
 
 
-class FrameScrubber:
-    """Each message is collected, scrubbed and sent on as one plain frame, which RFC 7692 always permits."""
+class Frames:
+    """One direction of a WebSocket. Each message is collected, and sent on as one plain frame.
 
-    def __init__(self, scrubber: Scrubber, negotiated_extensions: str) -> None:
+    RFC 7692 always permits that, even where compression was agreed.
+    """
+
+    def __init__(self, negotiated_extensions: str, *, from_server: bool) -> None:
         extensions = [_extension(text) for text in negotiated_extensions.split(",") if text.strip()]
-        self._scrubber = scrubber
         self._step = _DEFLATED_STEP_BYTES if extensions else limits.READ_BYTES
-        self._reader = FrameProtocol(client=True, extensions=extensions)
-        self._writer = FrameProtocol(client=False, extensions=[])
+        self._reader = FrameProtocol(client=from_server, extensions=extensions)
+        self._writer = FrameProtocol(client=not from_server, extensions=[])
         self._message = bytearray()
         self._closed = False
-        self.count = 0
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    @property
+    def held(self) -> int:
+        return len(self._message)
+
+    def read(self, data: bytes) -> Iterator[Message | None]:
+        """Yields None after each bounded piece of work that completes no message."""
         try:
             for start in range(0, len(data), self._step):
                 if not self._closed:
                     self._reader.receive_bytes(data[start : start + self._step])
-                    yield from map(self._rewrite, self._reader.received_frames())
+                    yield from map(self._collect, self._reader.received_frames())
         except ParseFailed:
             raise unscrubbable("a WebSocket frame is malformed") from None
 
-    def _rewrite(self, frame: Frame) -> bytes:
+    def write(self, message: Message) -> bytes:
+        opcode, data, code = message
+        if opcode is Opcode.CLOSE:
+            return bytes(self._writer.close(code, data.decode()))
+        if opcode in (Opcode.PING, Opcode.PONG):
+            return bytes((self._writer.ping if opcode is Opcode.PING else self._writer.pong)(data))
+        return bytes(self._writer.send_data(data.decode() if opcode is Opcode.TEXT else data))
+
+    def _collect(self, frame: Frame) -> Message | None:
         payload: Any = frame.payload
         if frame.opcode is Opcode.CLOSE:
             self._closed = True
-            return bytes(self._writer.close(payload[0], self._scrub(payload[1].encode()).decode()))
-        if frame.opcode in (Opcode.PING, Opcode.PONG):
-            write = self._writer.ping if frame.opcode is Opcode.PING else self._writer.pong
-            return bytes(write(self._scrub(bytes(payload), keep_length=True)))
-        is_text = frame.opcode is Opcode.TEXT
-        self._message += payload.encode() if is_text else payload
+            return Message(frame.opcode, payload[1].encode(), payload[0])
+        if frame.opcode.iscontrol():
+            return Message(frame.opcode, bytes(payload))
+        self._message += payload.encode() if frame.opcode is Opcode.TEXT else payload
         if len(self._message) > limits.MESSAGE_BYTES:
             raise unscrubbable(
                 f"a WebSocket message is over the limit of {limits.MESSAGE_BYTES // limits.MIB} MiB"
             )
         if not frame.message_finished:
-            return b""
-        clean = self._scrub(bytes(self._message), keep_length=not is_text)
-        self._message.clear()
-        return bytes(self._writer.send_data(clean.decode() if is_text else clean))
-
-    def _scrub(self, data: bytes, *, keep_length: bool = False) -> bytes:
-        clean, count = self._scrubber.scrub(data, keep_length=keep_length)
-        self.count += count
-        return clean
+            return None
+        data, self._message = bytes(self._message), bytearray()
+        return Message(frame.opcode, data)
 
 
 def _extension(text: str) -> Extension:
     if text.split(";")[0].strip() != PerMessageDeflate.name:
         raise unscrubbable("it uses a WebSocket extension other than permessage-deflate")
     extension = _Deflate()
-    extension.finalize(text)
+    try:
+        extension.finalize(text)
+    except (ValueError, IndexError):
+        raise unscrubbable("its WebSocket compression has settings that are not valid") from None
     return extension

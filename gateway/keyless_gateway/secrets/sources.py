@@ -1,6 +1,7 @@
 """Reads a secret's value from where the policy says it is. No error here quotes what was read."""
 
 import io
+import json
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,33 +12,77 @@ from pydantic import SecretBytes
 
 from keyless_gateway import limits
 from keyless_gateway.errors import SecretError
-from keyless_policies.model import CommandSource, DotenvSource, EnvSource, FileSource, Secret
+from keyless_policies.model import (
+    AWS_VARIABLES,
+    CommandSource,
+    DotenvSource,
+    EnvSource,
+    FileSource,
+    IssuedSource,
+    Secret,
+)
 
 _FILE_BYTES = limits.MIB
+_AWS_KEYS = ("AccessKeyId", "SecretAccessKey", "SessionToken")
 
 
-async def read_secret(secret: Secret, environ: Mapping[str, str]) -> SecretBytes:
+async def read_secret(secret: Secret, environ: Mapping[str, str]) -> dict[str, SecretBytes]:
+    """Its values, by their variables in the sandbox."""
     try:
-        match secret.source:
-            case EnvSource(variable):
-                place = f"the variable {variable}"
-                if variable not in environ:
-                    raise SecretError(f"{place} is not set. Export it, or give the secret a `from`")
-                text = environ[variable]
-            case FileSource(path):
-                place, text = (
-                    str(path),
-                    await trio.to_thread.run_sync(_read_text, path, abandon_on_cancel=True),
-                )
-            case DotenvSource(path, key):
-                content = await trio.to_thread.run_sync(_read_text, path, abandon_on_cancel=True)
-                place, text = f"{key} in {path}", _dotenv_value(content, path, key)
-            case CommandSource() as command:
-                place = f"the output of {command.argv[0]}"
-                text = _decode(await _run(command, environ), place)
-        return SecretBytes(_checked(text, place, secret))
+        found = await (_aws_texts if secret.signs else _texts)(secret, environ)
+        return {name: SecretBytes(_checked(text, place, secret)) for name, (place, text) in found.items()}
     except SecretError as error:
         raise SecretError(f"secret {secret.name} ({secret.origin}): {error}") from None
+
+
+async def _texts(secret: Secret, environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    match secret.source:
+        case IssuedSource():
+            return {}
+        case EnvSource(variable):
+            return {secret.name: _variable(environ, variable)}
+        case DotenvSource(path, key):
+            _, content = await _content(secret.source, environ)
+            return {secret.name: (f"{key} in {path}", _dotenv_value(content, path, key))}
+        case source:
+            return {secret.name: await _content(source, environ)}
+
+
+async def _aws_texts(secret: Secret, environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    place, found = "the environment", environ
+    if not isinstance(secret.source, EnvSource | IssuedSource):
+        place, content = await _content(secret.source, environ)
+        if isinstance(secret.source, DotenvSource):
+            found = {each.key: each.value or "" for each in parse_stream(io.StringIO(content)) if each.key}
+        else:
+            try:
+                data = json.loads(content)
+                found = {
+                    name: str(data.get(key) or "") for name, key in zip(AWS_VARIABLES, _AWS_KEYS, strict=True)
+                }
+            except (ValueError, AttributeError):
+                raise SecretError(
+                    f"{place} is not the JSON that `aws configure export-credentials` prints"
+                ) from None
+    for name in AWS_VARIABLES[:2]:
+        if not found.get(name):
+            raise SecretError(f"{place} has no {name}")
+    return {name: (f"{name} in {place}", found[name]) for name in AWS_VARIABLES if found.get(name)}
+
+
+def _variable(environ: Mapping[str, str], name: str) -> tuple[str, str]:
+    if name not in environ:
+        raise SecretError(f"the variable {name} is not set. Export it, or give the secret a `from`")
+    return f"the variable {name}", environ[name]
+
+
+async def _content(
+    source: FileSource | DotenvSource | CommandSource, environ: Mapping[str, str]
+) -> tuple[str, str]:
+    if isinstance(source, CommandSource):
+        place = f"the output of {source.argv[0]}"
+        return place, _decode(await _run(source, environ), place)
+    return str(source.path), await trio.to_thread.run_sync(_read_text, source.path, abandon_on_cancel=True)
 
 
 def _checked(text: str, place: str, secret: Secret) -> bytes:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -74,6 +74,7 @@ class _Use:
                 methods=sorted(methods),
                 paths=[path.text for path in rule.paths or ()],
                 private=self.private,
+                limit=rule.limit and {name: count for name, count in asdict(rule.limit).items() if count},
             )
         groups = defaultdict(list)
         for method, paths in sorted(self.paths.items()):
@@ -130,7 +131,7 @@ class Learner:
             return None
         method = request.method.upper()
         use.paths[method].add(request.path)
-        for name in row["secrets"] or ():
+        for name in filter(str.isidentifier, row["secrets"] or ()):  # captured tokens come with their secret
             bound = self._secrets[name][place]
             known = self._judge.rules_for(host, request.port).bindings if self._judge else ()
             matching = (
@@ -168,10 +169,10 @@ class Learner:
                 "to", (rule for host, use in sorted(uses.items()) for rule in use.rules(host, True)), "    "
             )
         for name in self._header.get("secrets") or ():
-            if name not in self._secrets:
+            if name not in self._secrets and str(name).isidentifier():
                 yield _comment(f"The secret {name} was not used.")
         if before.upstream.as_written:
-            yield f"upstream: {inline(before.upstream.as_written)}"
+            yield re.sub(r"//[^/ ]*@", "//", f"upstream: {inline(before.upstream.as_written)}")
         if self._refused:
             yield "# These were refused, and still are unless a rule above covers them:"
         yield from (_comment(f"  {text}: {count}") for text, count in self._refused.most_common())

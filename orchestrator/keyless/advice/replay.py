@@ -21,6 +21,7 @@ _BY_RULES = {
     Reason.AMBIGUOUS_PATH,
     Reason.SECRET_MISDIRECTED,
     Reason.PRIVATE_ADDRESS,
+    Reason.NOT_HTTP,
 }
 
 
@@ -48,6 +49,7 @@ def changed_verdicts(policy: Policy, rows: Iterable[Row]) -> Iterator[tuple[Row,
 def _decide(judge: Judge, row: Row) -> Decision:
     request = request_of(row)
     decision = judge.decide(request) if row["method"] else judge.decide_tunnel(request.host, request.port)
+    decision = decision or deny(Reason.NOT_ALLOWED, "It has to be HTTP.")
     if not decision.allowed:
         return decision
     for name in names_in(row):

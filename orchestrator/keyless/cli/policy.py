@@ -187,7 +187,12 @@ def allow(
         fcntl.flock(folder, fcntl.LOCK_EX)  # two at once would lose one's rule
         before = _load(file, content := read_file(file, str(file)))
         if there := next(
-            (each for each in before.allow if covers(each, rule) and each.private >= private), None
+            (
+                each
+                for each in before.allow
+                if covers(each, rule) and each.private >= private and each.protocol == rule.protocol
+            ),
+            None,
         ):
             return say(f"that is already allowed, by {there.origin}")
         # The first allow rule for a host stops its secrets' own rules from allowing anything.
@@ -195,7 +200,8 @@ def allow(
         kept = [
             editing.data_of(each)
             for each in bindings
-            if (rule.host.covers_hosts_of(each.host) or each.host.covers_hosts_of(rule.host))
+            if rule.protocol == "http"
+            and (rule.host.covers_hosts_of(each.host) or each.host.covers_hosts_of(rule.host))
             and not covers(rule, each)
             and not any(other.host.covers_hosts_of(each.host) for other in before.allow)
         ]

@@ -56,7 +56,10 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     if summary.scrubbed:
         yield f"scrubbed {counted(summary.scrubbed, 'real value')} out of responses"
     for name, header in list(summary.unswapped)[:_MOST_LINES]:
-        yield f"note     {name} was not swapped in the {header} header: give it `headers: [{header}]`"
+        if header.startswith("("):
+            yield f"note     {name} was not swapped in the {header[1:-1]}: give it `in: [header, {header[1:-1]}]`"
+        else:
+            yield f"note     {name} was not swapped in the {header} header: give it `headers: [{header}]`"
 
 
 def _listed(counts: Counter[str]) -> str:

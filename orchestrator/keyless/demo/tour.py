@@ -27,6 +27,7 @@ secrets:
 upstream:
   connect_to: {{{host}: "127.0.0.1:{port}"}}
   ca: ./demo-ca.pem
+  proxy: none
 """
 _WITH_KEY = 'curl -sS -H "Authorization: Bearer $DEMO_KEY"'
 

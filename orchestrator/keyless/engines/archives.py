@@ -1,13 +1,15 @@
-"""Small tar archives, which is how files get into a container and out."""
+"""Tar archives, which is how files get into a container and out."""
 
 import io
 import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError
 
+_CHUNK_BYTES = 256 * 1024
 _SMALL_FILE_BYTES = 16 * 1024**2
 
 
@@ -30,14 +32,30 @@ def pack(
     return buffer.getvalue()
 
 
+@contextmanager
+def reading(engine: Engine, container: str, path: str) -> Iterator[Iterator[bytes]]:
+    """A path's archive. It blocks. The engine locks the container until this is closed, which the SDK never does."""
+    api = engine.api
+    with api.get(
+        f"{api.base_url}/v{api.api_version}/containers/{container}/archive",
+        params={"path": path},
+        headers={"Accept-Encoding": "identity"},
+        stream=True,
+    ) as response:
+        api._raise_for_status(response)
+        yield response.iter_content(_CHUNK_BYTES)
+
+
 async def read_small_file(engine: Engine, container: str, path: str) -> bytes:
     """A regular file's content, or nothing if there is no such file."""
 
     def read() -> bytes:
-        chunks, about = engine.api.get_archive(container, path)
-        if about["size"] > _SMALL_FILE_BYTES or about["mode"] >> 31:
-            raise EngineError(f"the image's {path} is not a small file")
-        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
+        packed = b""
+        with reading(engine, container, path) as chunks:
+            for chunk in chunks:
+                if len(packed := packed + chunk) > _SMALL_FILE_BYTES:
+                    raise EngineError(f"the image's {path} is not a small file")
+        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
             entry = archive.getmembers()[0]
             file = archive.extractfile(entry) if entry.isfile() else None
             return file.read() if file else b""

@@ -31,13 +31,16 @@ class BuildLog:
         self._path = path
         self._file = file
         self._task = task
+        self._unended = False
         self._lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):  # on a full disk, the last lines still tell
             self._file.write(data)
-        lines = _COLOURS.sub("", data.decode(errors="replace")).splitlines()
+        text = (self._lines.pop() if self._unended and self._lines else "") + data.decode(errors="replace")
+        lines = _COLOURS.sub("", text).splitlines()
         self._lines.extend(line[:500] for line in lines if line.strip())
+        self._unended = bool(lines and lines[-1].strip()) and not text.endswith(("\n", "\r"))
         self._task.update(self._lines[-1] if self._lines else "")
 
     def failure(self, step: str, code: int | None, *, oom: bool = False) -> BuildError:

@@ -30,8 +30,7 @@ async def run_step(
             await engine.call(api.put_archive, container, "/", archives.pack(hostnet.build_files()))
             if step.borrowed and lender:
                 async with engine.container("build", {"Image": lender, "Cmd": ["true"]}) as source:
-                    chunks, _ = await engine.call(api.get_archive, source, step.borrowed)
-                    await engine.call(api.put_archive, container, step.borrowed.rpartition("/")[0], chunks)
+                    await engine.call(_copy, engine, source, container, step.borrowed)
             await engine.call(api.start, container)
             if code := await _execute(
                 engine, container, f"(set -e\n{step.script}\n); s=$?; rm -r {hostnet.FOLDER}; exit $s", log
@@ -55,6 +54,13 @@ async def run_step(
             await engine.call(api.commit, container, *reference.split(":"), conf=conf)
     except EngineRefusal as error:
         raise BuildError(f"building {step.title} failed{failures.cause_in(str(error))}: {error}") from None
+
+
+def _copy(engine: Engine, source: str, target: str, folder: str) -> None:
+    parent = folder.rpartition("/")[0]
+    engine.api.put_archive(target, "/", archives.pack({}, {parent: None}))
+    with archives.reading(engine, source, folder) as chunks:
+        engine.api.put_archive(target, parent, chunks)
 
 
 async def _execute(engine: Engine, container: str, script: str, log: BuildLog) -> int:

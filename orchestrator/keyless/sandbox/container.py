@@ -1,12 +1,13 @@
 """A sandbox's running container."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 import trio
 
+from keyless.engines import archives
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError, SandboxLost
 from keyless.sandbox import signal_program
@@ -42,13 +43,18 @@ class Container:
         self.why_gone = why
         await self.engine.remove(self.id)
 
-    def put_archive(self, folder: str, chunks: Iterable[bytes]) -> None:
-        """It blocks."""
-        self.engine.api.put_archive(self.id, folder, iter(chunks))
+    async def put_archive(self, folder: str, chunks: Iterable[bytes]) -> None:
+        """The chunks are made in a thread."""
+        await self.engine.call(self.engine.api.put_archive, self.id, folder, iter(chunks))
 
-    def get_archive(self, path: str) -> Iterator[bytes]:
-        """It blocks."""
-        yield from self.engine.api.get_archive(self.id, path, chunk_size=256 * 1024)[0]
+    async def get_archive(self, path: str, consume: Callable[[Iterator[bytes]], None]) -> None:
+        """`consume` runs in a thread."""
+
+        def read() -> None:
+            with archives.reading(self.engine, self.id, path) as chunks:
+                consume(chunks)
+
+        await self.engine.call(read)
 
     async def signal(self, leader: int, name: str) -> None:
         await self._send(leader, str(_SIGNALS[name]))

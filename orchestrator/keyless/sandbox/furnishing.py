@@ -84,6 +84,7 @@ def git_config(policy: Policy) -> str:
     offers = {
         (url, name): None
         for name, secret in policy.secrets.items()
+        if secret.variables == (name,)
         for rule in secret.to
         for url in _urls(rule)
     }

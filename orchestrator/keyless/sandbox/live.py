@@ -61,7 +61,7 @@ class LiveSandbox:
             raise UsageError("a command needs a program, and its words cannot hold a NUL character")
         refuse_real_values(session.vault, [*command.argv, command.cwd or ""], command.env)
         env = {name: text for name, text in self._resolved.env.items() if name not in self.plan.settings.env}
-        env |= {name: session.vault.placeholders[name].decode() for name in session.judge.policy.secrets}
+        env |= session.vault.variables(session.judge.policy)
         if command.user not in (None, own_user, own_user.split(":")[0], "sandbox"):
             # The sandbox's user can write to its home, so no one else may load programs or settings from it.
             env |= {"HOME": "", "PATH": self._system_path}
@@ -104,7 +104,7 @@ class LiveSandbox:
         await session.set_policy(resolved.policy, self.plan.secret_variables, phase)
         before, self._resolved, self.asked_policy = self._resolved, resolved, policy
         if (files := furnishing.policy_files(resolved)) != furnishing.policy_files(before):
-            await container.engine.call(container.put_archive, "/", [archives.pack(files)])
+            await container.put_archive("/", [archives.pack(files)])
 
     async def egress(self) -> list[Row]:
         return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))

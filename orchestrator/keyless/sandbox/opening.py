@@ -39,7 +39,7 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     vault = Vault({name: text.encode() for name, text in plan.placeholders.items()})
     await vault.load(policy.secrets.values(), plan.secret_variables)
     refuse_real_values(vault, [*plan.command, *settings.setup, *settings.install], settings.env)
-    for name in settings.env.keys() & policy.secrets.keys():
+    for name in settings.env.keys() & vault.placeholders.keys():
         raise UsageError(
             f"{name} is both a secret and a plain variable: remove it from --env or `sandbox.env`"
         )
@@ -87,7 +87,7 @@ def _agent_setup(plan: Plan, vault: Vault, mounts: Mounts) -> tuple[dict[str, st
     """The agent's variables and first-run files. A folder that the user mounted keeps its own."""
     if not (agent := plan.agent):
         return {}, {}
-    known = {**plan.settings.env, **{name: text.decode() for name, text in vault.placeholders.items()}}
+    known = {**plan.settings.env, **vault.variables(plan.policy)}
     files = {
         path: text for path, text in agent.files.items() if not mounts.covers(f"{furnishing.HOME}/{path}")
     }

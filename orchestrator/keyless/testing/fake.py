@@ -175,7 +175,7 @@ class _FakeProcess:
     async def _built_in(self, argv: list[str], given: bytes) -> ExecResult:
         sandbox, cwd = self.sandbox, _full(self.command.cwd or ".")
         placeholders = sandbox.workspace.placeholders
-        for name in sandbox.policy.secrets:
+        for name in (name for secret in sandbox.policy.secrets.values() for name in secret.variables):
             placeholders.setdefault(name, make_placeholder(b"", 32).decode())
         env = {**placeholders, **self.command.env}
         code, output, complaint = 0, b"", ""

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from keyless.errors import EngineError, WorkspaceError
@@ -47,7 +48,7 @@ class Copier:
             folder, name = posixpath.split(destination)
         packer = Packer(self._session.vault, self._user, self._closed, self._sources(), self._sent)
         with self._lost_told():
-            await self._container.engine.call(self._container.put_archive, folder, packer.pack(top, name))
+            await self._container.put_archive(folder, packer.pack(top, name))
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
         settings, container, target = self._plan.settings, self._container, private.real(Path(destination))
@@ -76,7 +77,7 @@ class Copier:
             lambda path: acceptance.expose(settings, [path]),
         )
         with self._lost_told():
-            await container.engine.call(unpacker.unpack, container.get_archive(place), name)
+            await container.get_archive(place, partial(unpacker.unpack, name=name))
         return unpacker.notes
 
     def _sources(self) -> list[Path]:

@@ -1,0 +1,70 @@
+"""Carries a WebSocket once its handshake is done."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import trio
+
+from keyless_gateway.audit.entry import Entry
+from keyless_gateway.errors import Broken, ungrouped
+from keyless_gateway.http.channel import Channel
+from keyless_gateway.http.outgoing import Outgoing
+from keyless_gateway.quotas import Quotas
+from keyless_gateway.scrub.scrubber import Scrubber
+from keyless_gateway.scrub.websocket import Frames, Message
+
+
+class WebSocket:
+    def __init__(
+        self, extensions: str, outgoing: Outgoing, scrubber: Scrubber | None, entry: Entry, quotas: Quotas
+    ) -> None:
+        self._up = Frames(extensions, from_server=False) if outgoing.swaps_messages else None
+        self._down = Frames(extensions, from_server=True) if scrubber else None
+        self._outgoing = outgoing
+        self._scrubber = scrubber
+        self._entry = entry
+        self._quotas = quotas
+
+    async def carry(
+        self, client: Channel, upstream: Channel, read_upstream: Callable[[], Awaitable[bytes]]
+    ) -> None:
+        async def upload() -> None:
+            with suppress(Broken):
+                while data := await client.read():
+                    await self._pass_on(data, self._up, self._swapped, upstream)
+                    self._entry.sent += len(data)
+            if client.received_all:
+                nursery.cancel_scope.cancel()
+
+        try:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(upload)
+                    while data := await read_upstream():
+                        await self._pass_on(data, self._down, self._scrubbed, client)
+                    nursery.cancel_scope.cancel()
+        finally:
+            self._quotas.hold(self._up, 0)
+            self._quotas.hold(self._down, 0)
+
+    async def _pass_on(
+        self, data: bytes, frames: Frames | None, change: Callable[[Message], Awaitable[bytes]], sink: Channel
+    ) -> None:
+        if frames is None:
+            return await sink.write(data)
+        for index, message in enumerate(frames.read(data)):
+            if index:  # a small compressed chunk can take long to inflate, and others are waiting
+                await trio.lowlevel.checkpoint()
+            self._quotas.hold(frames, len(message.data) if message else frames.held)
+            if message:
+                await sink.write(frames.write(message._replace(data=await change(message))))
+        self._quotas.hold(frames, frames.held)
+
+    async def _swapped(self, message: Message) -> bytes:
+        return message.data if message.opcode.iscontrol() else await self._outgoing.swap_message(message.data)
+
+    async def _scrubbed(self, message: Message) -> bytes:
+        assert self._scrubber
+        clean, count = self._scrubber.scrub(message.data, keep_length=not message.is_text)
+        self._entry.scrubbed += count
+        return clean

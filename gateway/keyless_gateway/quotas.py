@@ -1,0 +1,60 @@
+"""What one sandbox has used: of its rules' limits, and of the memory that it may make the gateway hold."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import trio
+
+from keyless_gateway import limits
+from keyless_gateway.errors import Refusal, refusal
+from keyless_policies.decide import Decision, deny
+from keyless_policies.reasons import Reason
+
+
+@dataclass
+class _Usage:
+    total: int = 0
+    recent: deque[float] = field(default_factory=deque)
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self._usage: dict[object, _Usage] = defaultdict(_Usage)
+        self._held: dict[object, int] = {}
+        self._held_in_all = 0
+
+    def charge(self, decision: Decision, secrets: Collection[str] = ()) -> None:
+        """Count a request against every limit that it falls under, or against none if one is reached."""
+        now, charged = trio.current_time(), {}
+        for rule, secret in decision.limited:
+            if not rule.limit or not (secret is None or secret in secrets):
+                continue
+            # By what the rule matches, so that loading the policy again forgives nothing.
+            key = (rule.host, rule.methods, rule.paths, rule.protocol)
+            charged[key] = usage = self._usage[key]
+            while usage.recent and usage.recent[0] <= now - 60:
+                usage.recent.popleft()
+            if usage.total >= (rule.limit.total or math.inf):
+                raise refusal(
+                    Reason.LIMIT_REACHED,
+                    f"The limit of {rule.limit.total} in all for {rule.describe()} is used up.",
+                    rule.origin,
+                )
+            if len(usage.recent) >= (rule.limit.per_minute or math.inf):
+                message = f"The limit of {rule.limit.per_minute} a minute for {rule.describe()} is reached."
+                wait = math.ceil(usage.recent[0] + 60 - now)
+                raise Refusal(replace(deny(Reason.LIMIT_REACHED, message, rule.origin), retry_after=wait))
+        for usage in charged.values():
+            usage.total += 1
+            usage.recent.append(now)
+
+    def hold(self, holder: object, count: int) -> None:
+        """Say how many bytes something now holds, and with 0 that it is done."""
+        self._held_in_all += count - self._held.pop(holder, 0)
+        if count:
+            self._held[holder] = count
+            if self._held_in_all > limits.HELD_BYTES:
+                message = f"The sandbox's open messages come to over {limits.HELD_BYTES // limits.MIB} MiB."
+                raise refusal(Reason.LIMIT_REACHED, message)

@@ -1,0 +1,30 @@
+"""How a value is written in each place that it can be swapped into."""
+
+import html
+import json
+from collections.abc import Callable
+from urllib.parse import quote_from_bytes
+
+
+def for_path(value: bytes) -> bytes:
+    return quote_from_bytes(value, ":@").encode()
+
+
+def for_query(value: bytes) -> bytes:
+    return quote_from_bytes(value, "").encode()
+
+
+def for_json(value: bytes) -> bytes:
+    return json.dumps(value.decode())[1:-1].encode()
+
+
+def for_xml(value: bytes) -> bytes:
+    return html.escape(value.decode()).encode()
+
+
+def for_content(content_type: str, content: bytes) -> Callable[[bytes], bytes]:
+    """Clients such as curl call any body a form, so JSON is also known by how it starts."""
+    kind = content_type.partition(";")[0].lower()
+    if "json" in kind or content[:100].lstrip().startswith((b"{", b"[")):
+        return for_json
+    return for_query if "urlencoded" in kind else for_xml if kind.endswith("xml") else bytes

@@ -1,0 +1,95 @@
+import ssl
+
+import pytest
+import trio
+
+from keyless_policies.errors import PolicyError
+from keyless_policies.load import load_policy
+from tests.support import pki
+from tests.support.bench import gateway
+from tests.support.peers import Raw
+
+DB = "db.example.test"
+TCP = {"allow": {"host": f"{DB}:80", "protocol": "tcp"}}  # the test's upstream speaks no TLS on that port
+
+
+async def greet_and_echo(peer):
+    await peer.send(b"hello")
+    await peer.send(await peer.until_closed())
+
+
+async def test_the_server_speaks_first_half_close_survives_and_bytes_are_counted():
+    async with gateway(TCP) as bench:
+        bench.handler = greet_and_echo
+        await (client := Raw(bench.dial(DB, 80))).until(b"hello")
+        await client.send(b"abc")
+        await client.stream.send_eof()
+        assert (await client.until_closed(), client.was_reset) == (b"helloabc", False)
+        row = await bench.row()
+        assert (row["kind"], row["verdict"], row["sent"], row["received"]) == ("tcp", "allow", 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("policy", "address", "reason"),
+    [
+        (TCP, "10.0.0.1", "private_address"),
+        ({**TCP, "deny": {"host": DB, "methods": "DELETE"}}, None, "denied_by_rule"),
+        ({**TCP, "deny": {"host": "93.184.0.0/16", "paths": "/x"}}, None, "denied_by_rule"),
+        ({**TCP, "mode": "none"}, None, "not_allowed"),
+        ({"mode": "public"}, None, "not_http"),
+    ],
+)
+async def test_other_rules_still_hold(policy, address, reason):
+    async with gateway(policy) as bench:
+        bench.answers = {DB: [address]} if address else {}
+        await (client := Raw(bench.dial(DB, 80))).send(b"\0\1\2")
+        assert (await client.until_closed(), (await bench.row())["reason"], bench.dials) == (b"", reason, [])
+
+
+async def test_a_new_policy_cuts_a_tunnel():
+    async with gateway(TCP) as bench:
+        bench.handler = greet_and_echo
+        await (client := Raw(bench.dial(DB, 80))).until(b"hello")
+        await bench.session.set_policy(bench.policy({"allow": DB}), {})
+        await client.until_closed()
+        assert (client.was_reset, (await bench.row())["failure"]) == (True, "not_allowed")
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [(DB, "allowed_by_rule"), ("other.example.test", "host_mismatch"), (None, "host_mismatch")],
+)
+async def test_tls_is_not_decrypted_and_its_name_must_match(name, reason):
+    async with gateway({"allow": {"host": DB, "protocol": "tls"}}) as bench:
+        pki.CA.configure_trust(
+            context := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )  # the upstream's own, as if pinned
+        context.check_hostname = bool(name)
+        stream = trio.SSLStream(bench.dial(DB), context, server_hostname=name)
+        if name == DB:
+            await stream.do_handshake()
+            await stream.transport_stream.aclose()
+        else:
+            with pytest.raises(trio.BrokenResourceError):
+                await stream.do_handshake()
+        assert ((await bench.row())["reason"], bool(bench.dials)) == (reason, name == DB)
+
+
+@pytest.mark.parametrize(
+    ("policy", "words"),
+    [
+        ({"allow": {"host": DB, "protocol": "tcp"}}, "needs a port"),
+        ({"allow": {"host": DB, "protocol": "tls", "paths": "/a"}}, "cannot have"),
+        ({"secrets": {"K": {"to": {"host": DB, "protocol": "tls"}}}}, "cannot be bound"),
+        ({"secrets": {"K": {"to": DB}}, "allow": {"host": "*.example.test", "protocol": "tls"}}, "unread"),
+    ],
+)
+def test_what_a_tunnel_cannot_do_is_an_error(policy, words):
+    with pytest.raises(PolicyError, match=words):
+        load_policy(policy)
+
+
+async def test_an_upstream_may_be_ipv6():
+    async with gateway() as bench:
+        bench.answers = {pki.HOST: ["2606:2800:220:1::1"]}
+        assert ((await bench.get()).status, bench.dials) == (200, [("2606:2800:220:1::1", 443)])
