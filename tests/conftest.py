@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, configuration, settings
 
 from keyless_gateway.audit.chain import public_pem
 from tests.support.logs import SIGNER, add, log_at
+from tests.support.matrix import HAS_LIMITS, VARIABLES
 
 GUARD = Path(__file__).parent / "support" / "guard"
 
@@ -18,6 +19,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ.update(VARIABLES)
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 
 
@@ -28,6 +30,8 @@ def isolated(tmp_path_factory, monkeypatch):
     for name in list(os.environ):
         if name.startswith("KEYLESS_") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("KEYLESS_STATE_DIR", str(folder / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
     monkeypatch.setenv("PYTHONPATH", str(GUARD))
@@ -52,3 +56,10 @@ def million(tmp_path_factory):
     (folder / "key").write_text(public_pem(SIGNER.public_key()))
     yield SimpleNamespace(path=folder / "log", key=folder / "key")
     (folder / "log").unlink()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Where an engine cannot enforce limits, one test shows that it refuses to start, in place of these."""
+    if unfit := [item for item in items if item.get_closest_marker("limits") and not HAS_LIMITS]:
+        config.hook.pytest_deselected(items=unfit)
+        items[:] = [item for item in items if item not in unfit]

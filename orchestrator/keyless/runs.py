@@ -52,7 +52,7 @@ def describe(log: Path) -> dict[str, Any]:
             file.seek(max(size - 300, 0))
             state = "running" if is_live(log) else "ended" if b',"type":"seal",' in file.read() else "crashed"
     command = shlex.join(map(str, header.get("command") or ()))
-    facts = {name: header.get(name) for name in ("time", "policy")}
+    facts = {name: header.get(name) for name in ("time", "policy", "partial")}
     return {
         "run": log.stem,
         "name": given_name(log) or header.get("name"),

@@ -117,6 +117,9 @@ def _top(policy: str | Path | Mapping[str, object] | None, content: bytes | None
 
 
 def _options(top: _Part) -> dict[str, Setting]:
+    if top.document.sandbox.backend == "unsafe-local":
+        problem = "a policy cannot turn the sandbox off: pass --backend unsafe-local yourself"
+        raise top.source.error(("sandbox", "backend"), problem)
     options = top.document.sandbox.model_dump(exclude_unset=True, by_alias=True)
     return {name: Setting(value, top.source.origin("sandbox", name)) for name, value in options.items()}
 

@@ -2,11 +2,12 @@
 
 import posixpath
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from keyless_policies.values import (
+    Folded,
     HostPath,
     OneOrMany,
     Seconds,
@@ -155,5 +156,11 @@ class SandboxOptions(Section):
     """The CPU limit, or all the host has if that is fewer. 0 turns it off."""
     pids: Annotated[int, Field(ge=0)] = 1024
     """The limit on processes and threads. 0 turns it off."""
+    backend: Annotated[Literal["docker", "podman", "unsafe-local"], Folded] | None = None
+    """Defaults to Docker, or to Podman where only that is installed."""
+    wire: Annotated[Literal["auto", "handover", "relay"], Folded] = "auto"
+    """How connections reach the gateway."""
+    runtime: Trimmed | None = None
+    """An OCI runtime that the engine knows."""
     disk: Annotated[Size, Field(ge=0), AfterValidator(_room)] | None = None
     """How much it may write. Defaults to 20g, or half of the free space if that is less. 0 turns it off."""

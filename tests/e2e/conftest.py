@@ -5,21 +5,22 @@ import subprocess
 import time
 from contextlib import closing, suppress
 
-import docker
 import pytest
 import trio
 
 from keyless import Sandbox
+from keyless.engines.clients import open_client
 from tests.support import toolbox
 from tests.support.api import running_api
 from tests.support.cli import KEYLESS, keyless
+from tests.support.matrix import BACKEND
 from tests.support.pki import HOST, KEY
 
 
 @pytest.fixture(scope="session")
 def engine():
-    with closing(docker.from_env()) as client:
-        yield client.api
+    with closing(open_client(BACKEND)[0]) as api:
+        yield api
 
 
 @pytest.fixture(scope="session")

@@ -127,6 +127,7 @@ def test_installs_run_in_order_as_root_see_nothing_and_are_built_once(make_base,
     assert sum(run.stderr.count(": done in") for run in runs) == 2
 
 
+@pytest.mark.limits
 def test_every_failure_is_reported_with_its_cause_and_never_retried(make_base, tmp_path, unique):
     scripts = {
         "plain": "echo first; echo last words; exit 7",
@@ -318,7 +319,7 @@ def test_a_failing_registry_is_tried_three_times(outages, code, publish, registr
 
 def test_prune_spares_the_default_and_what_is_in_use(make_base, unique, engine, monkeypatch):
     async def prune():
-        return await store.prune(await Engine.connect(), [], dry_run=False)
+        return await store.prune(await Engine.connect(configure().settings.backend), [], dry_run=False)
 
     async def only_this_tests(engine, everything=store.list_images):
         return [image for image in await everything(engine) if f"true {unique}" in image.title]

@@ -15,6 +15,7 @@ from tests.support.waiting import eventually
 SLEEPERS = "pgrep -c -x sleep"
 
 
+@pytest.mark.limits
 def test_four_endings_are_distinct_and_the_sandbox_survives_three(engine):
     with keyless.Sandbox(memory="96m", swap=0) as box:
         timed_out = box.exec("trap '' TERM; echo begun; setsid sleep 600 & sleep 600", timeout=1)
@@ -30,6 +31,7 @@ def test_four_endings_are_distinct_and_the_sandbox_survives_three(engine):
             box.read_file("a")
 
 
+@pytest.mark.limits
 def test_a_fork_bomb_hits_the_limit_and_is_ended():
     bomb = "import os, time\nwhile True:\n try: os.fork()\n except OSError: print('full', flush=True); time.sleep(99)"
     with keyless.Sandbox(pids=48) as box:

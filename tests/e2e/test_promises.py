@@ -19,6 +19,7 @@ from keyless.errors import EngineError
 from tests.support import pki
 from tests.support.api import running_api
 from tests.support.cli import keyless, last_rows
+from tests.support.matrix import IS_PODMAN
 from tests.support.pki import HOST, KEY
 from tests.support.steps import AFTER_SENDING, BEFORE_SENDING
 
@@ -232,7 +233,7 @@ def test_the_sandbox_cannot_reach_its_policy_its_log_or_the_engine(background, e
     )
     assert engine.inspect_container(owner.containers()["sandbox"])["Mounts"] == []
     *processes, refusal = owner.communicate("\n")[0].splitlines()
-    assert set(processes) == {"docker-init", "sh", "ps"}
+    assert set(processes) == {"podman-init" if IS_PODMAN else "docker-init", "sh", "ps"}
     assert json.loads(refusal)["error"]["reason"] == "not_allowed"
 
 

@@ -115,7 +115,7 @@ def client(service, **config):
     return boto3.client(service, "us-east-1", endpoint_url="https://{HOST}", config=botocore.config.Config(**config))
 data = bytes(range(256)) * 40000
 plain = dict(request_checksum_calculation="when_required")
-for config in (dict(), dict(plain, s3=dict(payload_signing_enabled=True)), dict(plain, s3=dict(payload_signing_enabled=False))):
+for config in ({{}}, *(dict(plain, s3=dict(payload_signing_enabled=signs)) for signs in (True, False))):
     client("s3", **config).put_object(Bucket="b", Key="a b/é+", Body=data)
     got = client("s3").get_object(Bucket="b", Key="a b/é+", ResponseContentType="text/plain")
     print(got["Body"].read() == data, got["ContentLength"])
@@ -241,6 +241,7 @@ def test_all_traffic_goes_through_squid_and_none_falls_back(api, shell, tmp_path
     )
 
 
+@pytest.mark.once
 def test_the_gateway_alone_is_a_proxy_that_needs_its_token(api, policy):
     api.add_repository("acme/private")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -21,7 +21,7 @@ def test_a_refusal_is_allowed_without_a_restart(box, policy):
     assert box.exec(PROBE).stdout == b"403"
     keyless("policy", "allow", policy, "other.example.test")
     (event,) = eventually(lambda: events(box, "policy"))
-    assert (box.exec(PROBE).stdout, list(event["files"])) == (b"200", [str(policy)])
+    assert (box.exec(PROBE).stdout, str(policy) in event["files"]) == (b"200", True)
 
 
 @pytest.mark.parametrize(

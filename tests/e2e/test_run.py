@@ -14,10 +14,12 @@ from keyless import AsyncSandbox, runs
 from keyless.settings import configure
 from keyless_certs import trust
 from tests.support.cli import KEYLESS, json_lines, keyless
+from tests.support.matrix import IS_PODMAN
 
 STATUS = "awk '/^(CapEff|CapBnd|NoNewPrivs|Seccomp):/ {print $2}' /proc/self/status"
 
 
+@pytest.mark.limits
 def test_the_default_sandbox_has_no_privileges_an_init_and_limits(background, engine):
     owner = background(f"echo ready; read _; id -u; whoami; {STATUS}; cat /proc/1/comm; pwd; touch a ~/b")
     limits = engine.inspect_container(owner.containers()["sandbox"])["HostConfig"]
@@ -29,7 +31,7 @@ def test_the_default_sandbox_has_no_privileges_an_init_and_limits(background, en
         none,
         "1",
         "2",
-        "docker-init",
+        "podman-init" if IS_PODMAN else "docker-init",
         "/workspace",
     ]
     assert (limits["Memory"], limits["PidsLimit"]) == (4 * 1024**3, 1024)
@@ -122,6 +124,7 @@ def test_the_third_interrupt_ends_a_command_that_ignores_them(background):
     assert (owner.wait(60), owner.containers()) == (130, {})
 
 
+@pytest.mark.limits
 def test_a_time_out_out_of_memory_a_kill_and_a_lost_sandbox_are_told_apart(background, engine):
     assert (
         "time-out" in keyless("run", "--timeout", "1", "sh", "-c", "trap '' TERM; sleep 600", code=124).stderr
@@ -135,6 +138,7 @@ def test_a_time_out_out_of_memory_a_kill_and_a_lost_sandbox_are_told_apart(backg
     assert (owner.returncode, owner.containers()) == (125, {})
 
 
+@pytest.mark.limits
 def test_a_time_out_works_at_the_process_limit():
     bomb = "import os\nwhile True:\n try: os.fork()\n except OSError: __import__('time').sleep(.05)"
     keyless("run", "--pids", "40", "--timeout", "2", "python3", "-c", bomb, code=124)

@@ -6,7 +6,7 @@ import pytest
 from tests.support.browser import chromium, viewer
 from tests.support.logs import add, new_run
 
-pytestmark = pytest.mark.xdist_group("million")
+pytestmark = [pytest.mark.xdist_group("million"), pytest.mark.once]
 MARKUP = "<img src=x onerror=document.title='run'></td><script>document.title='run'</script>"
 
 

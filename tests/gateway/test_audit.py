@@ -5,14 +5,13 @@ import pytest
 
 from keyless_gateway.audit import reader
 from keyless_gateway.audit.entry import Entry
-from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import AuditError
 from tests.support.logs import log_at
 
 
 @pytest.fixture
 def log(tmp_path):
-    with closing(AuditLog(tmp_path / "audit.jsonl", {"run": "r"})) as log:
+    with closing(log_at(tmp_path / "audit.jsonl")) as log:
         yield log
 
 
@@ -52,7 +51,7 @@ def test_a_half_written_last_line_is_passed_over_and_a_damaged_one_is_named(log)
     log.path.write_bytes(whole + b'{"type":"beg')
     assert len(list(reader.read_rows(log.path))) == 1
     log.path.write_bytes(whole + b"damage\n")
-    with pytest.raises(AuditError, match=":4: "):
+    with pytest.raises(AuditError, match=":5: "):
         list(reader.read_rows(log.path))
 
 

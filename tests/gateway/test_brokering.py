@@ -58,7 +58,10 @@ async def test_a_placeholder_anywhere_else_is_plain_text():
         assert KEY.encode() not in bench.upstreams[0].received
         assert bench.upstreams[0].received.count(text.encode()) == 4
         row = await bench.row()
-        assert (row["secrets"], row["unswapped"]) == ([], [{"secret": "TOKEN", "header": "x-note"}])
+        assert (row["secrets"], [each["header"] for each in row["unswapped"]]) == (
+            [],
+            ["x-note", "(path)", "(query)"],
+        )
 
 
 async def test_a_secret_can_name_further_headers():
@@ -114,8 +117,8 @@ async def test_a_redirect_goes_back_to_the_client():
 
 async def test_a_real_value_that_the_sandbox_sends_is_kept_out_of_the_log():
     async with gateway() as bench:
-        await bench.get(f"/?key={KEY}")
-        assert (await bench.row())["path"] == f"/?key={bench.placeholder}"
+        await bench.get(f"/?q={KEY}")
+        assert (await bench.row())["path"] == f"/?q={bench.placeholder}"
 
 
 async def test_a_command_runs_again_after_its_ttl_and_old_values_stay_scrubbed(tmp_path, monkeypatch):

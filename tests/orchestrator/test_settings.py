@@ -45,6 +45,6 @@ def test_what_the_engine_did_not_apply_stops_the_start(dropped, words):
         "HostConfig"
     ]
     assert wanted["NanoCpus"] == 10**9
-    confinement.check_applied(wanted, wanted)
+    confinement.check_applied(wanted, wanted, "sidecar")
     with pytest.raises(EngineError, match=words):
-        confinement.check_applied(wanted, {**wanted, dropped: None})
+        confinement.check_applied(wanted, {**wanted, dropped: None}, "sidecar")

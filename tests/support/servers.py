@@ -29,7 +29,7 @@ http {{
 
 @cache
 def image():
-    return trio.run(toolbox.build, toolbox.SERVERS)
+    return trio.run(toolbox.build, toolbox.SERVERS, None, "docker")
 
 
 def free_port():

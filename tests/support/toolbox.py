@@ -1,15 +1,19 @@
 """The images that tests need from the network. `make test` builds them first, so that no test does."""
 
+import subprocess
+import tempfile
 from contextlib import closing
 
 import trio
 
+from keyless.engines.clients import open_client
 from keyless.engines.engine import Engine
-from keyless.images import recipes
+from keyless.images import base, recipes
 from keyless.images.builder import Builder
 from keyless.images.progress import Progress
 from keyless.library.options import make_plan
 from keyless.settings import configure
+from tests.support.matrix import BACKEND, IS_PODMAN
 
 AGENTS = ("claude-code", "codex", "gemini")
 CLIENTS = recipes.apt_step(
@@ -29,21 +33,49 @@ SERVERS = recipes.apt_step(
 )
 
 
-async def build(step=CLIENTS, recipe=None):
+async def build(step=CLIENTS, recipe=None, backend=BACKEND):
     settings = configure().settings
-    with closing(await Engine.connect()) as engine:
+    with closing(await Engine.connect(backend)) as engine:
         recipe = recipe or recipes.Recipe(settings.base_image, (*recipes.DEFAULT, step))
         return await Builder(engine, settings, Progress()).build(recipe)
 
 
 async def build_all():
-    plans = [make_plan(None, {"agent": name}) for name in AGENTS]
-    plans.append(make_plan(None, {"from": configure().settings.base_image}))
-    await build(CLIENTS)
-    await build(SERVERS)
-    for plan in plans:
-        await build(recipe=recipes.for_sandbox(plan.settings, plan.agent))
+    settings = configure().settings
+    plans = [
+        *(make_plan(None, {"agent": name}) for name in AGENTS),
+        make_plan(None, {"from": settings.base_image}),
+    ]
+    wanted = [recipes.sidecar(settings), recipes.Recipe(settings.base_image, (*recipes.DEFAULT, CLIENTS))]
+    wanted += [recipes.for_sandbox(plan.settings, plan.agent) for plan in plans]
+    await build(SERVERS, backend="docker")
+    with closing(await Engine.connect("docker")) as docker:
+        builder = Builder(docker, settings, Progress())
+        return [
+            base.BOOTSTRAPPED_IMAGE,
+            *{stage.reference for recipe in wanted for stage in await builder.stages(recipe)},
+        ]
+
+
+def copy_to_podman(names):
+    """Quicker than building them all again. The tests of images build on each engine."""
+    docker, podman = open_client("docker")[0], open_client("podman")[0]
+    ids = {name: found[0]["Id"] for name in names if (found := docker.images(name))}
+    there = {
+        (tag.split("/", 1)[1], image["Id"]) for image in podman.images() for tag in image["RepoTags"] or ()
+    }
+    if missing := [name for name, image_id in ids.items() if (name, image_id) not in there]:
+        url = f"{docker.base_url}/images/get"
+        with (
+            docker.get(url, params={"names": missing}, stream=True) as archive,
+            tempfile.NamedTemporaryFile() as file,
+        ):
+            file.writelines(archive.iter_content(1024**2))
+            file.flush()
+            subprocess.run(["podman", "load", "-q", "-i", file.name], check=True)
 
 
 if __name__ == "__main__":
-    trio.run(build_all)
+    built = trio.run(build_all)
+    if IS_PODMAN:
+        copy_to_podman(built)

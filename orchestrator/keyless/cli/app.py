@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keyless.cli import demo, gateway, image, log, named, policy, run
+from keyless.cli import demo, doctor, gateway, image, log, named, policy, run
 from keyless.cli.console import Command, ExecCommand, RunCommand, group
 
 app = group(
@@ -18,6 +18,7 @@ for command in (named.cp, named.ps, named.stop, named.rm, named.gc):
     app.command(cls=Command)(command)
 app.command(cls=Command)(log.ui)
 app.command(cls=Command)(gateway.gateway)
+app.command(cls=Command)(doctor.doctor)
 app.command(cls=Command)(demo.demo)
 app.add_typer(log.app, name="log")
 app.add_typer(policy.app, name="policy")

@@ -1,6 +1,7 @@
 """The options that describe a sandbox, and how they become a plan."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,9 +46,21 @@ OPTIONS = {
     "pids": _option(_ONE, "Limits", "Processes and threads. Default: 1024.", "N"),
     "disk": _option(_ONE, "Limits", "How much it may write. Default: 20g.", "SIZE"),
     "audit": _option(_ONE, "Other", "Write the audit log to this new file.", "FILE"),
+    "backend": _option(_ONE, "Other", "docker, podman or unsafe-local.", "NAME"),
+    "wire": _option(_ONE, "Other", "auto (the default), handover or relay.", "WIRE", "--wire"),
+    "runtime": _option(_ONE, "Other", "An OCI runtime that the engine knows.", "NAME"),
     "idle_timeout": _option(_ONE, "Other", "Stop after this long without activity.", "SECONDS"),
     "quiet": _option(bool | None, "Other", "Print no progress and no summary.", None, "-q", "--quiet"),
 }
+
+
+Backend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="docker or podman.")]
+
+
+def choose(backend: str | None) -> None:
+    """For commands that have no sandbox, and so no plan to carry it."""
+    if backend:
+        os.environ["KEYLESS_BACKEND"] = backend
 
 
 def with_options[F: Callable[..., None]](names: Collection[str] = OPTIONS) -> Callable[[F], F]:

@@ -65,7 +65,7 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
 
     async def end_when_idle(sandbox: "LiveSandbox") -> None:
         await sandbox.until_idle_or_lost()
-        if not sandbox.container.keeper.gone.is_set():
+        if not sandbox.machine.gone.is_set():
             say(sandbox.why_stopping)
             signals.exit_code = TIMEOUT_CODE
             nursery.cancel_scope.cancel()

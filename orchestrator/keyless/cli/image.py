@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from keyless.images.builder import Stage
     from keyless.images.recipes import Recipe
 
-app = group("Manage the images that sandboxes run.")
+app = group("Manage the images that sandboxes run. Each engine has its own.")
 
 _AT_ONCE = 3
 Files = Annotated[
@@ -34,9 +34,11 @@ def build(
     files: Files = None,
     dry_run: DryRun = False,
     force: Annotated[bool, typer.Option("--force", help="Build every step again.")] = False,
+    backend: flags.Backend = None,
     **options: Any,
 ) -> None:
     """Build what is missing or stale. `run` builds what is missing by itself."""
+    flags.choose(backend)
     wanted = _recipes(files or [], options)
     results = run_async(lambda: _stages(wanted, refresh=True, force=force, dry_run=dry_run))
     for name, result in results.items():
@@ -59,8 +61,10 @@ def build(
 @app.command(cls=Command)
 def ls(
     default: Annotated[bool, typer.Option("--default", help="Print only the default image's name.")] = False,
+    backend: flags.Backend = None,
 ) -> None:
     """List the images that keyless made."""
+    flags.choose(backend)
     from keyless.engines.engine import Engine
     from keyless.images import recipes, store
 
@@ -71,7 +75,7 @@ def ls(
         return print(result[-1].reference)
 
     async def listed() -> list[store.Image]:
-        with closing(await Engine.connect()) as engine:
+        with closing(await Engine.connect(configure().settings.backend)) as engine:
             return await store.list_images(engine)
 
     rows = [
@@ -87,11 +91,12 @@ def ls(
 
 
 @app.command(cls=Command)
-def prune(files: Files = None, dry_run: DryRun = False) -> None:
+def prune(files: Files = None, dry_run: DryRun = False, backend: flags.Backend = None) -> None:
     """Remove our images, except the default, those in use, and those that these files need."""
     from keyless.engines.engine import Engine
     from keyless.images import recipes, store
 
+    flags.choose(backend)
     settings = configure().settings
     wanted = {
         "default": recipes.default(settings),
@@ -105,7 +110,7 @@ def prune(files: Files = None, dry_run: DryRun = False) -> None:
             if isinstance(result, BuildError):
                 raise result
             kept |= {stage.reference for stage in result}
-        with closing(await Engine.connect()) as engine:
+        with closing(await Engine.connect(configure().settings.backend)) as engine:
             return await store.prune(engine, kept, dry_run=dry_run)
 
     for image in (removed := run_async(remove)):
@@ -149,7 +154,7 @@ async def _stages(wanted: Mapping[str, "Recipe"], **how: bool) -> dict[str, "lis
 
     results: dict[str, list[Stage] | BuildError] = {name: [] for name in wanted}
     slots = trio.CapacityLimiter(_AT_ONCE)
-    with closing(await Engine.connect()) as engine, ungrouped():
+    with closing(await Engine.connect(configure().settings.backend)) as engine, ungrouped():
         builder = Builder(engine, configure().settings, Progress(), **how)  # type: ignore[arg-type]
         async with trio.open_nursery() as nursery:
             for name in wanted:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from keyless_gateway.audit.filters import Filter
 from keyless_gateway.audit.reader import is_live, read_rows
 from keyless_gateway.audit.review import Review
 from keyless_gateway.audit.verify import verify as verify_log
+from keyless_gateway.errors import AuditError
 from keyless_policies.values import parse_seconds
 
 _HOSTS_SHOWN = 50
@@ -197,4 +199,10 @@ def ui(
 
 
 def _find(run: str | None) -> Path:
-    return runs.find_log(configure().settings, run)
+    path = runs.find_log(configure().settings, run)
+    with suppress(AuditError, OSError):
+        if path.is_file() and runs.header_of(path).get("partial"):
+            say(
+                "this log is partial: nothing confined its run, so it holds only what was sent through the proxy"
+            )
+    return path

@@ -61,6 +61,8 @@ def exec_(
         flags={key: Setting(value, f"--{key}") for key, value in options.items() if value}
     ).settings
     env = given.env if options["env"] else {}
+    if (record := _known(name).read()) and record.backend == "unsafe-local":
+        say(f"WARNING: {name} is not a sandbox, so this runs on your machine")
     wanted = Command(command or (), user, cwd, env, given.timeout if options["timeout"] else None)
 
     async def run() -> int:
@@ -126,15 +128,16 @@ def rm(names: Names) -> None:
         run_async(owner.destroy, _known(name))
 
 
-def gc() -> None:
+def gc(backend: flags.Backend = None) -> None:
     """Remove our containers whose owner has died. Workspaces are kept."""
     from keyless.engines.engine import Engine
     from keyless.engines.orphans import remove_orphans
 
     async def collect() -> list[str]:
-        with closing(await Engine.connect()) as engine:
+        with closing(await Engine.connect(configure().settings.backend)) as engine:
             return await remove_orphans(engine)
 
+    flags.choose(backend)
     removed = run_async(collect)
     print(printable(" ".join([f"removed {counted(len(removed), 'container')}", *removed])))
 

@@ -5,9 +5,12 @@ import tarfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from keyless.engines.engine import Engine
 from keyless.errors import EngineError
+
+if TYPE_CHECKING:
+    from keyless.engines.engine import Engine
 
 _CHUNK_BYTES = 256 * 1024
 _SMALL_FILE_BYTES = 16 * 1024**2
@@ -33,7 +36,7 @@ def pack(
 
 
 @contextmanager
-def reading(engine: Engine, container: str, path: str) -> Iterator[Iterator[bytes]]:
+def reading(engine: "Engine", container: str, path: str) -> Iterator[Iterator[bytes]]:
     """A path's archive. It blocks. The engine locks the container until this is closed, which the SDK never does."""
     api = engine.api
     with api.get(
@@ -46,7 +49,7 @@ def reading(engine: Engine, container: str, path: str) -> Iterator[Iterator[byte
         yield response.iter_content(_CHUNK_BYTES)
 
 
-async def read_small_file(engine: Engine, container: str, path: str) -> bytes:
+async def read_small_file(engine: "Engine", container: str, path: str) -> bytes:
     """A regular file's content, or nothing if there is no such file."""
 
     def read() -> bytes:

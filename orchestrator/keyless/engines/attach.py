@@ -4,6 +4,7 @@ The SDK's own sockets can lose the first bytes of output to its response buffer,
 """
 
 import json
+import ssl
 import struct
 from contextlib import suppress
 from typing import Any
@@ -85,7 +86,7 @@ async def open_attachment(api: Any, path: str, body: object, *, tty: bool) -> At
         )
         while (event := http.next_event()) is h11.NEED_DATA:
             http.receive_data(await stream.receive())
-        if not isinstance(event, h11.InformationalResponse):
+        if getattr(event, "status_code", None) not in (101, 200):  # Podman 4 says 200
             raise EngineError(
                 f"the engine refused to attach: {http.trailing_data[0].decode(errors='replace')}"
             )
@@ -98,12 +99,29 @@ async def open_attachment(api: Any, path: str, body: object, *, tty: bool) -> At
 
 
 async def _connect(api: Any) -> ByteStream:
-    path = socket_path(api)
-    if path is None:
-        raise EngineError(
-            f"the engine at {urlsplit(api.base_url).netloc} is remote, and keyless needs a local one"
-        )
     try:
-        return SocketStream((await trio.open_unix_socket(path)).socket)
-    except OSError as error:
-        raise EngineError(f"the engine stopped answering ({error.strerror}): is it running?") from None
+        if path := socket_path(api):
+            return SocketStream((await trio.open_unix_socket(path)).socket)
+        place = urlsplit(api.base_url)
+        stream = SocketStream((await trio.open_tcp_stream(place.hostname, place.port)).socket)
+        return await _secured(api, stream, place.hostname) if place.scheme == "https" else stream
+    except (OSError, Broken) as error:
+        raise EngineError(f"the engine stopped answering ({error}): is it running?") from None
+
+
+async def _secured(api: Any, stream: ByteStream, host: str) -> ByteStream:
+    """With the SDK's own TLS settings."""
+    from keyless_gateway.tls import TlsStream
+
+    context = ssl.create_default_context(cafile=api.verify if isinstance(api.verify, str) else None)
+    if not api.verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Docker's own guide makes certificates that fail it
+    if api.cert:
+        context.load_cert_chain(*api.cert)
+    try:
+        await (secured := TlsStream(stream, context, server_name=host)).handshake()
+    except BaseException:
+        stream.close()
+        raise
+    return secured

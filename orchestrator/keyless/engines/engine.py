@@ -1,21 +1,20 @@
 """The engine's API, as calls that trio can wait for."""
 
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-import docker
 import trio
 from docker.errors import APIError, DockerException
 
-from keyless.engines import watchdog
-from keyless.engines.attach import Attachment, open_attachment, socket_path
-from keyless.errors import EngineError
+from keyless.engines import clients, podman, watchdog
+from keyless.engines.attach import Attachment, open_attachment
+from keyless.errors import EngineError, UsageError
 
 ROLE_LABEL = "keyless.role"
-_CALL_SECONDS = 600
-_THREADS = 64
+_REMOVE_SECONDS = 30
 
 
 class EngineRefusal(EngineError):
@@ -25,30 +24,41 @@ class EngineRefusal(EngineError):
 
 
 class Engine:
-    def __init__(self, api: docker.APIClient, info: Mapping[str, Any]) -> None:
-        self.api: Any = api
-        self.info = info
-        self._threads = trio.CapacityLimiter(_THREADS)
+    def __init__(self, backend: str) -> None:
+        """It blocks."""
+        self.backend = backend
+        self.api, self.address = clients.open_client(backend)
+        self.info: Mapping[str, Any] = self.api.info()
+        self.is_podman = "BuildahVersion" in self.info
+        self.is_rootless = any("name=rootless" in each for each in self.info.get("SecurityOptions") or ())
+        self._threads = trio.CapacityLimiter(clients.THREADS)
+        if self.is_podman and int(self.info["ServerVersion"].split(".")[0]) < 4:
+            raise EngineError(f"Podman {self.info['ServerVersion']} is too old: install version 4 or newer")
 
     @classmethod
-    async def connect(cls) -> Self:
-        """The engine that DOCKER_HOST or the current Docker context names."""
-
-        def connect() -> tuple[docker.APIClient, dict[str, Any]]:
-            api = docker.from_env(timeout=_CALL_SECONDS, max_pool_size=_THREADS).api
-            api.trust_env = False  # a company proxy is not the way to the engine
-            _share_one_pool(api)
-            return api, api.info()
-
+    async def connect(cls, backend: str | None) -> Self:
+        if backend == "unsafe-local":
+            raise UsageError("this needs a container engine, and the backend is unsafe-local")
         try:
-            return cls(*await trio.to_thread.run_sync(connect, abandon_on_cancel=True))
+            return await trio.to_thread.run_sync(
+                cls, backend or clients.default_backend(), abandon_on_cancel=True
+            )
         except (DockerException, OSError) as error:
-            if "Permission denied" in str(error):
-                fix = "add yourself to the docker group (`sudo usermod -aG docker $USER`) and log in again"
-                raise EngineError(f"you may not use the Docker engine's socket: {fix}") from None
-            raise EngineError(
-                "no container engine answers: start Docker, or point DOCKER_HOST or your Docker context at it"
-            ) from error
+            raise EngineError(f"the engine does not answer as it should: {error}") from error
+
+    @property
+    def is_remote(self) -> bool:
+        """If not, it can mount our folders, though perhaps by way of a virtual machine."""
+        return not self.address.startswith("unix://")
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it shares our kernel and our files."""
+        ours = os.uname()
+        return not self.is_remote and (self.info.get("KernelVersion"), self.info.get("Name")) == (
+            ours.release,
+            ours.nodename,
+        )
 
     def close(self) -> None:
         self.api.close()
@@ -80,9 +90,14 @@ class Engine:
     ) -> AsyncIterator[str]:
         """A created container's id. It is removed on the way out, or by the watchdog if we are killed."""
         host = {"LogConfig": {"Type": "none"}, **config.get("HostConfig", {})}
-        with watchdog.watched() as owner:
+        with watchdog.watched(self.backend) as owner:
             labels = {**config.get("Labels", {}), ROLE_LABEL: role, **owner}
             config = {"Healthcheck": {"Test": ["NONE"]}, **config, "Labels": labels, "HostConfig": host}
+            config = (
+                podman.adapted(config, is_local=self.is_local, is_rootless=self.is_rootless)
+                if self.is_podman
+                else config
+            )
             created = await self.call(self.api.create_container_from_config, config, name)
             try:
                 yield created["Id"]
@@ -91,11 +106,16 @@ class Engine:
                     await self.remove(created["Id"])
 
     async def remove(self, container: str) -> None:
-        with suppress(EngineError):  # if the engine is gone, so is the container
-            try:
-                await self.find(self.api.remove_container, container, force=True, v=True)
-            except EngineRefusal:  # it is already removing itself
-                await self.find(self.api.wait, container, condition="removed", timeout=30)
+        with (
+            suppress(EngineError),
+            trio.move_on_after(_REMOVE_SECONDS),
+        ):  # if the engine is gone, so is the container
+            while True:
+                try:
+                    await self.find(self.api.remove_container, container, force=True, v=True)
+                    return
+                except EngineRefusal:  # it is just ending, or removing itself
+                    await trio.sleep(0.02)
 
     async def attach(self, container: str, *, stdin: bool = True) -> Attachment:
         path = f"/containers/{container}/attach?stream=1&stdin={stdin:d}&stdout=1&stderr=1"
@@ -111,14 +131,3 @@ class Engine:
         ] is None:
             await trio.sleep(delay := min(delay * 2, 0.25))
         return int(state["ExitCode"])
-
-    @property
-    def is_local(self) -> bool:
-        return socket_path(self.api) is not None
-
-
-def _share_one_pool(api: Any) -> None:
-    """The SDK keeps a pool for each URL, so every container and exec would leave connections open."""
-    if adapter := getattr(api, "_custom_adapter", None):
-        pool_for = adapter.get_connection
-        adapter.get_connection = lambda url, proxies=None: pool_for(api.base_url)

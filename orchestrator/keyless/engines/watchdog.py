@@ -17,6 +17,8 @@ OWNER_LABEL = "keyless.owner"
 MACHINE_LABEL = "keyless.owner.machine"
 STARTED_LABEL = "keyless.owner.started"
 
+_ENGINE_VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST")
+
 
 def machine() -> str:
     """Where a process id means what it does here. Other machines and containers may share the engine."""
@@ -34,9 +36,9 @@ def start_time(pid: int) -> str | None:
 
 
 @contextmanager
-def watched() -> Iterator[dict[str, str]]:
+def watched(backend: str = "docker") -> Iterator[dict[str, str]]:
     """The labels for a container that exists only within this block."""
-    owner, process = _watchdog(os.getpid())
+    owner, process = _watchdog(os.getpid(), backend, tuple(map(os.environ.get, _ENGINE_VARIABLES)))
     _tell(process, b"+")
     yield {OWNER_LABEL: owner, MACHINE_LABEL: machine(), STARTED_LABEL: start_time(os.getpid()) or ""}
     _tell(process, b"-")  # not after an error, when the container may have been left
@@ -49,16 +51,19 @@ def _tell(process: subprocess.Popen[bytes], sign: bytes) -> None:
 
 
 @cache
-def _watchdog(pid: int) -> tuple[str, subprocess.Popen[bytes]]:
+def _watchdog(pid: int, backend: str, engine: tuple[str | None, ...]) -> tuple[str, subprocess.Popen[bytes]]:
+    """One for each process and engine."""
+    from keyless.engines.clients import (
+        helper_environment,
+    )  # not at the top, where the program would pay for it
+
     owner = f"{pid}-{os.urandom(8).hex()}"
-    # It needs to find the engine, and none of the owner's secrets.
-    kept = ("DOCKER_", "HOME", "PATH", "XDG_", "SSH_AUTH_SOCK", "PYTHON", "LD_LIBRARY_PATH")
     process = subprocess.Popen(
-        [sys.executable, "-P", __file__, owner],
+        [sys.executable, "-P", __file__, owner, backend],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        env={name: value for name, value in os.environ.items() if name.startswith(kept)},
+        env=helper_environment(),
         cwd="/",
         start_new_session=True,
     )
@@ -68,22 +73,26 @@ def _watchdog(pid: int) -> tuple[str, subprocess.Popen[bytes]]:
     return owner, process
 
 
-def _sweep_after_owner(owner: str) -> None:
+def _sweep_after_owner(owner: str, backend: str) -> None:
     containers = 0
     while signs := os.read(0, 4096):
         containers += signs.count(b"+") - signs.count(b"-")
     if not containers:
         return
-    import docker
+    from docker.errors import APIError
 
-    api = docker.from_env().api
+    from keyless.engines.clients import open_client
+
+    api, _ = open_client(backend)
     # A request to create a container may still have been on its way when the owner died.
     for pause in (0, 2):
         time.sleep(pause)
         for container in api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"}):
-            with suppress(docker.errors.APIError):
+            with suppress(APIError):
+                with suppress(APIError):  # Podman would wait for a polite stop
+                    api.kill(container["Id"])
                 api.remove_container(container["Id"], force=True, v=True)
 
 
 if __name__ == "__main__":
-    _sweep_after_owner(sys.argv[1])
+    _sweep_after_owner(*sys.argv[1:])

@@ -94,7 +94,7 @@ class Dockerfile:
                         **({BASE_ARGUMENT: default} if default else {}),
                     },
                     labels={names.TITLE_LABEL: str(self.path)},
-                    network_mode=hostnet.network_mode(),
+                    network_mode=hostnet.network_mode(engine),
                     container_limits={"memory": memory, "memswap": memory} if memory else None,
                     nocache=fresh,
                     rm=True,

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import certifi
 
 from keyless import registries
+from keyless.engines.engine import Engine
 from keyless_certs.trust import BUNDLE_VARIABLES
 
 FOLDER = "/keyless-build"
@@ -52,14 +53,16 @@ def dockerfile_arguments() -> dict[str, str]:
     return {**_proxy_variables(), "FTP_PROXY": script, "ftp_proxy": roots[_VARIABLE_BYTES:]}
 
 
-def network_mode() -> str:
-    """A proxy on this machine's loopback can be reached only from its own network."""
+def network_mode(engine: Engine) -> str:
+    """Only the host's own network reaches a proxy on its loopback, or serves a rootless engine that has no tun."""
+    if engine.is_rootless and engine.is_local and not os.access("/dev/net/tun", os.W_OK):
+        return "host"
     hosts = {
         urlsplit(url if "//" in url else f"//{url}").hostname
         for name, url in _proxy_variables().items()
         if name.lower() != "no_proxy"
     }
-    return "host" if hosts & {"localhost", "127.0.0.1", "::1"} else "default"
+    return "host" if hosts & {"localhost", "127.0.0.1", "::1"} else "" if engine.is_podman else "default"
 
 
 def _proxy_variables() -> dict[str, str]:

@@ -23,7 +23,7 @@ async def run_step(
         "Entrypoint": ["/bin/sh"],
         "Cmd": [],
         "OpenStdin": True,
-        "HostConfig": {"NetworkMode": hostnet.network_mode(), **limits},
+        "HostConfig": {"NetworkMode": hostnet.network_mode(engine), **limits},
     }
     try:
         async with engine.container("build", config) as container:

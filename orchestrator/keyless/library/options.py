@@ -45,6 +45,9 @@ class Options(TypedDict, total=False):
     cpus: float
     pids: int
     disk: int | str
+    backend: str
+    wire: str
+    runtime: str
     audit: _Place
     state_dir: _Place
     quiet: bool

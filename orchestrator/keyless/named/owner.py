@@ -8,6 +8,7 @@ from functools import partial
 
 import trio
 
+from keyless.engines.clients import default_backend
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError, SandboxConflict
 from keyless.hostfiles import try_lock
@@ -69,7 +70,12 @@ def _check_same(plan: Plan, about: Head) -> None:
 
 async def _own(place: Place, plan: Plan, progress: Progress, ready: Callable[[Remote], None]) -> None:
     earlier = place.read()
-    record = earlier or place.new_record(plan.name or "")
+    backend = plan.settings.backend or default_backend()
+    record = earlier or place.new_record(plan.name or "", backend)
+    if record.backend != backend:
+        raise SandboxConflict(
+            f"the workspace of {record.name!r} belongs to --backend {record.backend}: pass that, or remove it"
+        )
 
     def remember(sandbox: LiveSandbox) -> None:
         record.started, record.root = True, plan.settings.root
@@ -101,28 +107,32 @@ async def _serve(
             nursery.start_soon(Control(sandbox, nursery.cancel_scope.cancel, remember).serve, listener)
             ready(Remote(place.socket, sandbox.run_id))
             await sandbox.until_idle_or_lost()
-            gone = sandbox.container.keeper.gone.is_set()
+            gone = sandbox.machine.gone.is_set()
             with suppress(OSError), place.messages.open("a") as messages:
-                print(sandbox.container.why_gone if gone else sandbox.why_stopping, file=messages)
+                print(sandbox.machine.why_gone if gone else sandbox.why_stopping, file=messages)
             nursery.cancel_scope.cancel()
 
 
 async def _claim_volume(place: Place, record: Record, progress: Progress) -> Volume:
-    with closing(await Engine.connect()) as engine:
+    place.messages.unlink(missing_ok=True)
+    if record.backend == "unsafe-local":
+        place.write(record)
+        (folder := place.folder / "workspace").mkdir(exist_ok=True)
+        return Volume(str(folder), is_new=not record.started, was_roots=False)
+    with closing(await Engine.connect(record.backend)) as engine:
         await _remove_leftovers(engine, record)
         exists = bool(await engine.find(engine.api.inspect_volume, record.volume))
         if record.started and not exists:
             progress.warn(f"this engine has no volume {record.volume}, so the workspace starts empty")
         place.write(record)
-        place.messages.unlink(missing_ok=True)
         if not exists:
             await engine.call(engine.api.create_volume, record.volume, labels={"keyless.role": "workspace"})
     return Volume(record.volume, is_new=not (exists and record.started), was_roots=record.root)
 
 
 async def _remove(place: Place) -> None:
-    if record := place.read():
-        with closing(await Engine.connect()) as engine:
+    if (record := place.read()) and record.backend != "unsafe-local":
+        with closing(await Engine.connect(record.backend)) as engine:
             await _remove_leftovers(engine, record)
             await engine.find(engine.api.remove_volume, record.volume)
     shutil.rmtree(place.folder, ignore_errors=True)

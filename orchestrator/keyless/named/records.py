@@ -19,6 +19,7 @@ class Record(BaseModel):
     format: int = FORMAT
     name: str  # for showing; the folder's name is what identifies it
     volume: str
+    backend: str = "docker"
     started: bool = False
     root: bool = False
     placeholders: dict[str, str] = {}
@@ -67,9 +68,11 @@ class Place:
             raise WorkspaceError(f"{path} has format {record.format}: upgrade keyless to use it")
         return record
 
-    def new_record(self, name: str) -> Record:
+    def new_record(self, name: str, backend: str) -> Record:
         shown = name[:128].encode(errors="backslashreplace").decode()
-        return Record(name=shown, volume=f"keyless-{self.folder.name[:-24]}{os.urandom(8).hex()}")
+        return Record(
+            name=shown, backend=backend, volume=f"keyless-{self.folder.name[:-24]}{os.urandom(8).hex()}"
+        )
 
     def write(self, record: Record) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,14 +1,15 @@
 """The sandbox container's configuration, and the check that the engine honoured it."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from keyless.engines import seccomp
 from keyless.errors import EngineError
 from keyless.sandbox.furnishing import UID
+from keyless.sandbox.keeper import Keeper
+from keyless.sandbox.plan import ROOT_CAPABILITIES
 from keyless.settings import Settings
-
-ROOT_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID")
 
 _SHARED_MEMORY = 512 * 1024**2  # browsers crash with the usual 64 MiB; what is used counts as memory
 _LIMIT_FLAGS = {
@@ -16,6 +17,12 @@ _LIMIT_FLAGS = {
     "MemorySwap": "--memory 0",
     "NanoCpus": "--cpus 0",
     "PidsLimit": "--pids 0",
+}
+# In cgroup v2 and v1. A CPU quota is in microseconds for each tenth of a second.
+_CGROUP_FILES = {
+    "Memory": ("memory.max memory/memory.limit_in_bytes", 1),
+    "NanoCpus": ("cpu.max cpu/cpu.cfs_quota_us", 10_000),
+    "PidsLimit": ("pids.max pids/pids.max", 1),
 }
 
 
@@ -38,6 +45,7 @@ def sandbox_config(
         "AttachStdin": True,
         "HostConfig": {
             "NetworkMode": f"container:{sidecar}",
+            "Runtime": settings.runtime or "",
             "IpcMode": "private",
             "Init": True,
             "AutoRemove": True,
@@ -56,13 +64,44 @@ def sandbox_config(
     }
 
 
-def check_applied(wanted: Mapping[str, Any], applied: Mapping[str, Any]) -> None:
+def check_applied(wanted: Mapping[str, Any], applied: Mapping[str, Any], sidecar: str) -> None:
     """An engine drops a limit that its kernel cannot enforce, with no more than a warning."""
-    for key, flag in _LIMIT_FLAGS.items():
-        if key in wanted and applied.get(key) != wanted[key]:
-            raise EngineError(f"the engine cannot enforce the limit {key}. To run without it, pass {flag}")
-    if applied.get("NetworkMode") != wanted["NetworkMode"] or applied.get("Privileged"):
+    _refuse_dropped([key for key in _LIMIT_FLAGS if key in wanted and applied.get(key) != wanted[key]])
+    if applied.get("NetworkMode") != f"container:{sidecar}" or applied.get("Privileged"):
         raise EngineError("the engine did not confine the sandbox as asked, so it was not started")
+
+
+async def check_inside(keeper: Keeper, wanted: Mapping[str, Any], engine_info: Mapping[str, Any]) -> None:
+    """What the kernel says, before anything but the image's shell has run."""
+    kernel = shlex.quote(engine_info["KernelVersion"])
+    if await keeper.ask(f'n=0; read -r k </proc/sys/kernel/osrelease; [ "$k" = {kernel} ] && n=1') != 1:
+        raise EngineError(
+            f"the runtime {wanted.get('Runtime') or engine_info.get('DefaultRuntime')} gives the sandbox a kernel of its "
+            "own, as gVisor and Kata do. The gateway could not capture its connections, nor a time-out end its "
+            "processes. Choose one such as runc or crun with --runtime"
+        )
+    if (
+        await keeper.ask('n=0; while read -r k v; do [ "$k$v" = Seccomp:2 ] && n=1; done </proc/self/status')
+        != 1
+    ):
+        raise EngineError("the engine does not apply seccomp to the sandbox, so it was not started")
+    dropped = []
+    for key, (files, scale) in _CGROUP_FILES.items():
+        if key in wanted:
+            found = await keeper.ask(
+                f"n=0; for f in {files}; do [ -r /sys/fs/cgroup/$f ] && read -r n k </sys/fs/cgroup/$f; done; "
+                "case $n in *[!0-9]*) n=0; esac"
+            )
+            dropped += [] if found and found * scale <= wanted[key] else [key]
+    _refuse_dropped(dropped)
+
+
+def _refuse_dropped(keys: list[str]) -> None:
+    if keys:
+        flags = " ".join(dict.fromkeys(_LIMIT_FLAGS[key] for key in keys))
+        raise EngineError(
+            f"the engine cannot enforce the limits {', '.join(keys)}. To run without them, pass {flags}"
+        )
 
 
 def _limits(settings: Settings, engine_info: Mapping[str, Any]) -> dict[str, int]:

@@ -11,8 +11,10 @@ from keyless.engines import archives
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError, SandboxLost
 from keyless.sandbox import signal_program
+from keyless.sandbox.command import Command, Process
 from keyless.sandbox.helper import Helper
 from keyless.sandbox.keeper import Keeper
+from keyless.sandbox.process import ContainerProcess
 
 # Linux's numbers, whatever the host is.
 _SIGNALS = {
@@ -33,7 +35,18 @@ class Container:
     id: str
     keeper: Keeper
     helper: Helper
+    disk_budget: int
     why_gone: str = "the sandbox's container is gone: it was stopped or removed, or its engine was"
+
+    @property
+    def gone(self) -> trio.Event:
+        return self.keeper.gone
+
+    def process(self, command: Command) -> Process:
+        return ContainerProcess(self, command)
+
+    async def end_processes(self) -> None:
+        await self.end(signal_program.EVERYONE)
 
     def check_alive(self) -> None:
         if self.keeper.gone.is_set():
@@ -44,12 +57,9 @@ class Container:
         await self.engine.remove(self.id)
 
     async def put_archive(self, folder: str, chunks: Iterable[bytes]) -> None:
-        """The chunks are made in a thread."""
         await self.engine.call(self.engine.api.put_archive, self.id, folder, iter(chunks))
 
     async def get_archive(self, path: str, consume: Callable[[Iterator[bytes]], None]) -> None:
-        """`consume` runs in a thread."""
-
         def read() -> None:
             with archives.reading(self.engine, self.id, path) as chunks:
                 consume(chunks)
@@ -65,7 +75,16 @@ class Container:
             await self.stop("the sandbox was stopped, because a command in it could not be ended")
 
     async def _send(self, leader: int, action: str) -> bool:
-        argv = ["python3", "-I", "-S", "-c", inspect.getsource(signal_program), str(leader), action]
+        argv = [
+            "python3",
+            "-I",
+            "-S",
+            "-c",
+            inspect.getsource(signal_program),
+            str(leader),
+            action,
+            str(self.keeper.pid),
+        ]
         with suppress(EngineError), trio.move_on_after(_SIGNAL_SECONDS):
             return (await self.helper.run(argv, ["KILL"], beside=self.id))[0] == 0
         return False

@@ -32,9 +32,9 @@ def budget(settings: Settings, engine: Engine) -> int:
     return min([DEFAULT_BUDGET, *(free // 2 for free in _free(_engine_folder(engine)))])
 
 
-async def enforce(container: Container, limit: int, mounted: Sequence[Path]) -> None:
+async def enforce(container: Container, mounted: Sequence[Path]) -> None:
     """Measuring is slow, so it waits until the disks have lost as much space as the budget has left."""
-    engine = container.engine
+    engine, limit = container.engine, container.disk_budget
     visible = _engine_folder(engine)
     folders, left, looked = [*visible, *mounted], limit, trio.current_time()
     free = _free(folders)

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from keyless.engines import archives
-from keyless.engines.engine import Engine
 from keyless.registries import NPM_CONFIG, Resolved
 from keyless_certs import trust
 from keyless_policies.model import Policy, Rule
+
+if TYPE_CHECKING:
+    from keyless.engines.engine import Engine
 
 UID = 10001
 HOME = "/home/sandbox"
@@ -46,28 +49,29 @@ def variables(image_env: Mapping[str, str]) -> dict[str, str]:
 @dataclass(frozen=True)
 class Furniture:
     user: User
+    env: Mapping[str, str]
     folders: Sequence[str]  # made, and given to the user
     system_files: Mapping[str, bytes]
     home_files: Mapping[str, bytes]  # by their path from the home folder
 
+    def archive(self, more: Mapping[str, bytes]) -> bytes:
+        parents = {
+            f"{HOME}/{parent}" for path in self.home_files for parent in PurePosixPath(path).parents[:-1]
+        }
+        own = {f"{HOME}/{path}": content for path, content in self.home_files.items()}
+        owned = {**dict.fromkeys([*self.folders, *sorted(parents)]), **own}
+        return archives.pack({**self.system_files, **more}, owned, (self.user.uid, self.user.gid))
 
-async def furnish(engine: Engine, container: str, furniture: Furniture) -> None:
+
+async def furnish(engine: "Engine", container: str, furniture: Furniture) -> None:
     user = furniture.user
     passwd = await archives.read_small_file(engine, container, "/etc/passwd")
     group = await archives.read_small_file(engine, container, "/etc/group")
-    files = {
-        **furniture.system_files,
+    accounts = {
         "/etc/passwd": _with_entry(passwd, user.uid, f"{user.gid}::{HOME}:/bin/sh"),
         "/etc/group": _with_entry(group, user.gid, ""),
     }
-    parents = {
-        f"{HOME}/{parent}" for path in furniture.home_files for parent in PurePosixPath(path).parents[:-1]
-    }
-    own = {f"{HOME}/{path}": content for path, content in furniture.home_files.items()}
-    archive = archives.pack(
-        files, {**dict.fromkeys([*furniture.folders, *sorted(parents)]), **own}, (user.uid, user.gid)
-    )
-    await engine.call(engine.api.put_archive, container, "/", archive)
+    await engine.call(engine.api.put_archive, container, "/", furniture.archive(accounts))
 
 
 def policy_files(resolved: Resolved) -> dict[str, bytes]:

@@ -10,6 +10,7 @@ from keyless.engines.attach import Attachment
 from keyless_gateway.errors import Broken
 
 _ANSWER_SECONDS = 2
+_START_SECONDS = 60
 OOM_KILLS = """
 n=0; for f in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
     [ -r $f ] && while read -r k v; do [ "$k" = oom_kill ] && n=$v; done <$f
@@ -17,14 +18,23 @@ done"""
 
 
 class Keeper:
-    def __init__(self, attachment: Attachment) -> None:
+    _attachment: Attachment
+
+    def __init__(self) -> None:
         self.gone = trio.Event()
         self.last_words = b""
-        self._attachment = attachment
+        self.pid = 0
         self._turn = trio.Lock()
         self._asked = 0
         self._answer: int | None = None
         self._answered = trio.Event()
+
+    def attach(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+
+    def close(self) -> None:
+        if hasattr(self, "_attachment"):
+            self._attachment.close()
 
     async def listen(self) -> None:
         """Returns when the container has ended."""
@@ -42,14 +52,15 @@ class Keeper:
             self.gone.set()
             self._answered.set()
 
-    async def oom_kills(self, *, patience: float = _ANSWER_SECONDS) -> int | None:
+    async def oom_kills(self) -> int | None:
         """Docker's own OOMKilled stays false when the victim is not the container's first process."""
-        return await self._ask(OOM_KILLS, patience)
+        return await self.ask(OOM_KILLS, _ANSWER_SECONDS)
 
     async def has_exited(self, pid: int) -> bool:
-        return await self._ask(f"n=1; [ -d /proc/{pid} ] && n=0", _ANSWER_SECONDS) == 1
+        return await self.ask(f"n=1; [ -d /proc/{pid} ] && n=0", _ANSWER_SECONDS) == 1
 
-    async def _ask(self, script: str, patience: float) -> int | None:
+    async def ask(self, script: str, patience: float = _START_SECONDS) -> int | None:
+        """The number that the script leaves in $n."""
         with trio.move_on_after(patience):
             async with self._turn:
                 self._asked, self._answer, self._answered = self._asked + 1, None, trio.Event()

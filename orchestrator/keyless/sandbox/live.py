@@ -10,14 +10,12 @@ import trio
 from keyless.engines import archives
 from keyless.errors import UsageError
 from keyless.images.progress import Progress
-from keyless.images.selection import Images
 from keyless.registries import Resolved
 from keyless.sandbox import furnishing
+from keyless.sandbox.backend import Backend, Machine
 from keyless.sandbox.command import Command, Exit, Process, Sink
-from keyless.sandbox.container import Container
 from keyless.sandbox.files import Files
 from keyless.sandbox.plan import Plan
-from keyless.sandbox.process import ContainerProcess
 from keyless.workspaces import acceptance
 from keyless.workspaces.copies import Copier
 from keyless.workspaces.mounts import Mounts
@@ -34,9 +32,9 @@ class LiveSandbox:
         run_id: str,
         plan: Plan,
         session: Session,
-        container: Container,
+        machine: Machine,
         mounts: Mounts,
-        images: Images,
+        backend: Backend,
         resolved: Resolved,
         progress: Progress,
     ) -> None:
@@ -44,15 +42,15 @@ class LiveSandbox:
         self.plan = plan
         self.asked_policy = plan.policy  # the one in force may have lost a `ttl`
         self.session = session
-        self.container = container
+        self.machine = machine
         self.mounts = mounts
-        self.images = images
+        self.backend = backend
         self._resolved = resolved
-        self._system_path = images.env.get("PATH", furnishing.USUAL_PATH)
+        self._system_path = backend.env.get("PATH", furnishing.USUAL_PATH)
         self.files = Files(self.process, self._system_path)
         self.why_stopping = "the sandbox has been stopped"
         self._progress = progress
-        self._copier = Copier(plan, session, container, self.files, mounts.user)
+        self._copier = Copier(plan, session, machine, self.files, mounts.user)
         self._busy = 0
 
     def process(self, command: Command) -> Process:
@@ -73,7 +71,7 @@ class LiveSandbox:
             cwd=cwd,
             env={**env, **command.env},
         )
-        return _Watched(ContainerProcess(self.container, command), self, command.keeps_awake)
+        return _Watched(self.machine.process(command), self, command.keeps_awake)
 
     async def read_file(self, path: str, user: str | None, limit: int) -> bytes:
         return await self.files.read(path, user, limit)
@@ -95,16 +93,16 @@ class LiveSandbox:
             return await self._copier.copy_out(posixpath.join(WORKSPACE, source), destination)
 
     async def set_policy(self, policy: Policy, phase: str | None) -> None:
-        container, session, mounts = self.container, self.session, self.mounts
-        container.check_alive()
+        machine, session, mounts = self.machine, self.session, self.mounts
+        machine.check_alive()
         acceptance.refuse_writable_inputs(policy, mounts.writable, session.judge.policy)
         admitted = acceptance.admit(policy, self.plan.settings, mounts.writable, self._progress.warn)
         mounts.refuse_sources(policy)
-        resolved = await self.images.resolve(admitted)
+        resolved = await self.backend.resolve(admitted)
         await session.set_policy(resolved.policy, self.plan.secret_variables, phase)
         before, self._resolved, self.asked_policy = self._resolved, resolved, policy
         if (files := furnishing.policy_files(resolved)) != furnishing.policy_files(before):
-            await container.put_archive("/", [archives.pack(files)])
+            await machine.put_archive("/", [archives.pack(files)])
 
     async def egress(self) -> list[Row]:
         return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))
@@ -117,7 +115,7 @@ class LiveSandbox:
                 self.why_stopping = f"the sandbox was stopped after {patience:g} idle seconds"
                 return None
             with trio.move_on_at(since + patience):
-                return await self.container.keeper.gone.wait()
+                return await self.machine.gone.wait()
 
     def touch(self) -> None:
         self.session.last_active = trio.current_time()

@@ -1,6 +1,5 @@
 """Brings a sandbox up, in the order that its promises need, and takes it down again."""
 
-import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
@@ -9,12 +8,16 @@ import trio
 from keyless import runs
 from keyless.agents.definitions import fill
 from keyless.engines.engine import Engine
-from keyless.errors import EngineError, SetupError, UsageError
+from keyless.errors import SetupError, UsageError
 from keyless.images.progress import Progress
 from keyless.images.selection import Images
+from keyless.local.host import Host
+from keyless.registries import Resolved
 from keyless.sandbox import furnishing
+from keyless.sandbox.backend import Backend
 from keyless.sandbox.background import open_background
 from keyless.sandbox.command import Capture, Command
+from keyless.sandbox.furnishing import Furniture
 from keyless.sandbox.live import LiveSandbox, refuse_real_values
 from keyless.sandbox.plan import Plan
 from keyless.sandbox.pod import Pod
@@ -46,26 +49,20 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     await trio.to_thread.run_sync(mounts.search, policy, vault)
     with ungrouped():
         async with AsyncExitStack() as stack:
-            engine = stack.enter_context(closing(await Engine.connect()))
-            if sys.platform != "linux" or not engine.is_local:
-                raise EngineError("keyless needs a Docker engine that runs on this Linux machine")
-            images = await Images.prepare(engine, plan, vault, progress)
-            refuse_real_values(vault, (), images.env, "the image's")
-            resolved = await images.resolve(policy)
+            backend = await _backend(stack, plan, vault, mounts, progress)
+            refuse_real_values(vault, (), backend.env, "the image's")
+            resolved = await backend.resolve(policy)
             run_id = runs.new_run_id()
-            log = stack.enter_context(closing(_open_log(plan, run_id, images.name)))
+            log = stack.enter_context(closing(_open_log(plan, run_id, backend.image)))
             name = run_id if plan.name is None else plan.name[:128]
             session = Session(
                 name, resolved.policy, vault, log, phase=plan.phase, address_pool=settings.address_pool
             )
             acceptance.expose(settings, mounts.writable)
-            agent_env, home_files = _agent_setup(plan, vault, mounts)
-            env = {**furnishing.variables(images.env), **agent_env, **settings.env}
-            system_files = {**trust_files(session.authority.pem), **furnishing.policy_files(resolved)}
-            furniture = furnishing.Furniture(mounts.user, mounts.own_folders(), system_files, home_files)
-            pod = Pod(engine, plan, run_id, images.about["Id"], images.helper, mounts, env)
-            container = await pod.start(stack, session, furniture)
-            sandbox = LiveSandbox(run_id, plan, session, container, mounts, images, resolved, progress)
+            machine = await backend.start(
+                stack, run_id, session, _furniture(plan, session, mounts, backend, resolved)
+            )
+            sandbox = LiveSandbox(run_id, plan, session, machine, mounts, backend, resolved, progress)
             background = await stack.enter_async_context(open_background())
             background.start(
                 reload_when_saved,
@@ -83,16 +80,29 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
                     await _finish(sandbox, progress)
 
 
-def _agent_setup(plan: Plan, vault: Vault, mounts: Mounts) -> tuple[dict[str, str], dict[str, bytes]]:
-    """The agent's variables and first-run files. A folder that the user mounted keeps its own."""
-    if not (agent := plan.agent):
-        return {}, {}
-    known = {**plan.settings.env, **vault.variables(plan.policy)}
-    files = {
-        path: text for path, text in agent.files.items() if not mounts.covers(f"{furnishing.HOME}/{path}")
+async def _backend(
+    stack: AsyncExitStack, plan: Plan, vault: Vault, mounts: Mounts, progress: Progress
+) -> Backend:
+    if plan.settings.backend == "unsafe-local":
+        return Host(plan, mounts)
+    engine = stack.enter_context(closing(await Engine.connect(plan.settings.backend)))
+    return Pod(engine, plan, await Images.prepare(engine, plan, vault, progress), mounts)
+
+
+def _furniture(
+    plan: Plan, session: Session, mounts: Mounts, backend: Backend, resolved: Resolved
+) -> Furniture:
+    agent, known = plan.agent, {**plan.settings.env, **session.vault.variables(plan.policy)}
+    agent_env = {name: fill(value, known) for name, value in agent.env.items()} if agent else {}
+    # A folder that the user mounted keeps its own files.
+    home_files = {
+        path: fill(text, known).encode()
+        for path, text in (agent.files.items() if agent else ())
+        if not mounts.covers(f"{furnishing.HOME}/{path}")
     }
-    env = {name: fill(value, known) for name, value in agent.env.items()}
-    return env, {path: fill(text, known).encode() for path, text in files.items()}
+    env = {**furnishing.variables(backend.env), **agent_env, **plan.settings.env}
+    system_files = {**trust_files(session.authority.pem), **furnishing.policy_files(resolved)}
+    return Furniture(mounts.user, env, mounts.own_folders(), system_files, home_files)
 
 
 async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:
@@ -111,21 +121,22 @@ async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:
 
 
 async def _finish(sandbox: LiveSandbox, progress: Progress) -> None:
-    target, container = sandbox.plan.settings.copy_out, sandbox.container
-    if container.keeper.gone.is_set():
+    target, machine = sandbox.plan.settings.copy_out, sandbox.machine
+    if machine.gone.is_set():
         if target:
             progress.warn(f"nothing was copied to {target}, as the sandbox is gone")
         return
-    container.why_gone = sandbox.why_stopping
+    machine.why_gone = sandbox.why_stopping
     for note in await sandbox.copy_out(f"{WORKSPACE}/.", str(target)) if target else ():
         progress.warn(note)
 
 
-def _open_log(plan: Plan, run_id: str, image: str) -> AuditLog:
+def _open_log(plan: Plan, run_id: str, image: str | None) -> AuditLog:
     about = {
         "name": plan.name and plan.name[:128],
         "command": list(plan.command),
         "image": image,
+        "partial": plan.settings.backend == "unsafe-local",
         **about_policy(plan.policy),
         "privileges": plan.privileges(),
         "mounts": [mount.model_dump(mode="json") for mount in plan.settings.mount],

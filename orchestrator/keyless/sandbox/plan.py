@@ -7,16 +7,17 @@ from pathlib import Path
 
 from keyless.agents.definitions import Agent
 from keyless.images.recipes import Recipe
-from keyless.sandbox.confinement import ROOT_CAPABILITIES
 from keyless.settings import Configuration, Settings
 from keyless_policies.model import Policy
+
+ROOT_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID")
 
 
 @dataclass(frozen=True)
 class Volume:
     """A named sandbox's lasting /workspace."""
 
-    name: str
+    name: str  # for unsafe-local, a folder
     is_new: bool
     was_roots: bool  # its last sandbox ran as root
 
@@ -50,6 +51,14 @@ class Plan:
         return granted + [{"grant": name, "origin": origins["cap"]} for name in settings.cap]
 
     def announcements(self) -> Iterator[str]:
+        if self.settings.backend == "unsafe-local":
+            yield (
+                f"WARNING: there is no sandbox (set by {self.configuration.origins['backend']}). "
+                "Commands run on this machine "
+                "as you, can read your files and real keys, and can ignore the proxy. "
+                "No image or limit applies, and the log is partial"
+            )
+            return
         idle = "" if self.settings.root else "; only root can use it"
         for privilege in self.privileges():
             grant, origin = privilege["grant"], privilege["origin"]

@@ -5,14 +5,17 @@ import re
 from collections import deque
 from collections.abc import AsyncIterable
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 import trio
 
 from keyless.engines.attach import STDERR, STDOUT, Attachment
 from keyless.errors import EngineError, ExecError
 from keyless.sandbox.command import KILLED_CODE, TIMEOUT_CODE, Command, Exit, Sink
-from keyless.sandbox.container import Container
 from keyless_gateway.errors import Broken, ungrouped
+
+if TYPE_CHECKING:
+    from keyless.sandbox.container import Container
 
 _BUFFER_BYTES = 256 * 1024
 _BUFFER_BYTES_AFTER_EXIT = 16 * 1024**2
@@ -22,7 +25,7 @@ _PID = re.compile(rb"^([1-9][0-9]{0,9})\r?\n", re.MULTILINE)
 
 
 class ContainerProcess:
-    def __init__(self, container: Container, command: Command) -> None:
+    def __init__(self, container: "Container", command: Command) -> None:
         self._container = container
         self._command = command
         self._started = trio.Event()

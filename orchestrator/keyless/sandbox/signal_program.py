@@ -8,6 +8,8 @@ import os
 import sys
 import time
 
+EVERYONE = 0  # as a leader: all but the init, the keeper and this program
+
 _TERM, _KILL, _STOP = 15, 9, 19
 _GRACE_SECONDS = 1.0
 
@@ -23,7 +25,8 @@ def family(leader: int, known: set[int]) -> set[int]:
             continue
         if state != b"Z":
             parents[pid] = int(parent)
-            if int(session) == leader or pid in known:
+            everyone = leader == EVERYONE and pid not in (1, int(sys.argv[3]), os.getpid())
+            if everyone or (leader and int(session) == leader) or pid in known:
                 members.add(pid)
     while children := {pid for pid, parent in parents.items() if parent in members} - members:
         members |= children
@@ -46,8 +49,9 @@ def end(leader: int) -> None:
         time.sleep(0.02)
     while members:
         # Signalling the group is atomic, which no loop over a fork bomb's processes is.
-        send({-leader, *members}, _STOP)
-        send({-leader, *family(leader, members)}, _KILL)
+        group = {-leader} if leader else set()
+        send(group | members, _STOP)
+        send(group | family(leader, members), _KILL)
         time.sleep(0.01)
         members = family(leader, members)
 

@@ -175,7 +175,7 @@ async function refresh() {
   $("run").hidden = false;
   $("title").textContent = visible(run.name || run.command || run.run);
   const progress = view.loading == null ? run.state : `reading, ${Math.floor(100 * view.loading)}%`;
-  $("status").textContent = visible([run.run, progress, run.policy].filter(Boolean).join(" · "));
+  $("status").textContent = visible([run.run, progress, run.policy, run.partial && "partial: nothing confined this run"].filter(Boolean).join(" · "));
   drawCharts(view);
   drawRows(view);
 }

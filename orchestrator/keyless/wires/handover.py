@@ -13,6 +13,7 @@ import trio
 from keyless.engines.attach import Attachment
 from keyless.errors import EngineError
 from keyless.hostfiles import socket_address
+from keyless.wires.sidecar import failure
 from keyless_gateway.errors import ungrouped
 from keyless_gateway.server import Incoming, Query
 from keyless_gateway.streams import SocketStream
@@ -67,8 +68,7 @@ class Handover:
             words = b""
             while frame := await sidecar.receive():
                 words += frame[1]
-            why = words.decode(errors="replace").strip()[-1000:]
-            raise EngineError(f"the sandbox's network could not be set up: {why or 'the sidecar ended'}")
+            raise failure(words)
 
         with ungrouped(), trio.move_on_after(_START_SECONDS):
             async with trio.open_nursery() as nursery:

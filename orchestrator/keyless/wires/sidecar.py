@@ -4,15 +4,26 @@ import inspect
 from typing import Any
 
 from keyless.engines import seccomp
-from keyless.wires import sidecar_program
+from keyless.errors import EngineError
+from keyless.wires import relay_program, sidecar_program
 
 HOSTNAME = "sandbox"
+# Docker shares the sidecar's two files with the sandbox. Podman gives it the host's, or none.
+OWN_NAME_FILES = (
+    f"n=0; echo nameserver {sidecar_program.ADDRESS} >/etc/resolv.conf && "
+    f"echo 127.0.0.1 localhost {HOSTNAME} >/etc/hosts && echo ::1 localhost >>/etc/hosts && n=1"
+)
 
 
-def sidecar_config(image: str, handover_folder: str) -> dict[str, Any]:
+def sidecar_config(image: str, handover_folder: str | None, user_namespace: str) -> dict[str, Any]:
+    """With no folder, it relays."""
+    start = (
+        "hand_over()" if handover_folder else f"{inspect.getsource(relay_program)}\nRelay(*listen()).run()"
+    )
+    mounts = [{"Type": "bind", "Source": handover_folder, "Target": "/handover", "ReadOnly": True}]
     return {
         "Image": image,
-        "Entrypoint": ["python3", "-I", "-S", "-c", inspect.getsource(sidecar_program)],
+        "Entrypoint": ["python3", "-I", "-S", "-c", f"{inspect.getsource(sidecar_program)}\n{start}"],
         "Hostname": HOSTNAME,
         "User": "0:0",
         "OpenStdin": True,
@@ -31,6 +42,12 @@ def sidecar_config(image: str, handover_folder: str) -> dict[str, Any]:
             "SecurityOpt": [*seccomp.security_options(), "label=disable"],
             "ReadonlyRootfs": True,
             "AutoRemove": True,
-            "Mounts": [{"Type": "bind", "Source": handover_folder, "Target": "/handover", "ReadOnly": True}],
+            "UsernsMode": user_namespace,
+            "Mounts": mounts if handover_folder else [],
         },
     }
+
+
+def failure(words: bytes) -> EngineError:
+    why = words.decode(errors="replace").strip()[-1000:]
+    return EngineError(f"the sandbox's network could not be set up: {why or 'the sidecar ended'}")

@@ -48,6 +48,7 @@ def check_confinement() -> None:
 
 
 def listen() -> tuple[socket.socket, socket.socket]:
+    check_confinement()
     if subprocess.run(["ip", "-batch", "-"], input=_ROUTES.encode()).returncode:
         sys.exit("the sidecar could not set its routes")
     if subprocess.run(["nft", "-f", "-"], input=_RULES.encode()).returncode:
@@ -57,15 +58,10 @@ def listen() -> tuple[socket.socket, socket.socket]:
     return socket.create_server((ADDRESS, PORT), backlog=1024), queries
 
 
-def main() -> None:
-    check_confinement()
+def hand_over() -> None:
     with socket.socket(socket.AF_UNIX) as owner:
         sockets = listen()
         owner.connect(HANDOVER_PATH)
         socket.send_fds(owner, [b"."], [each.fileno() for each in sockets])
     # Our copies of the sockets close here. The container lasts until the owner closes its stdin.
     os.execvp("cat", ["cat"])
-
-
-if __name__ == "__main__":
-    main()

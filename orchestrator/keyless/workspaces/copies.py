@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from keyless.errors import EngineError, WorkspaceError
-from keyless.sandbox import disk
-from keyless.sandbox.container import Container
+from keyless.sandbox.backend import Machine
 from keyless.sandbox.files import Files
 from keyless.sandbox.furnishing import User
 from keyless.sandbox.plan import Plan
@@ -24,10 +23,10 @@ _MUST_EXIST = 'ls -dL "$1" >/dev/null && if [ -d "$1" ]; then cd "$1" && pwd -P;
 
 
 class Copier:
-    def __init__(self, plan: Plan, session: Session, container: Container, files: Files, user: User) -> None:
+    def __init__(self, plan: Plan, session: Session, machine: Machine, files: Files, user: User) -> None:
         self._plan = plan
         self._session = session
-        self._container = container
+        self._machine = machine
         self._files = files
         self._user = user
         self._closed = [private.real(path) for path in private.own_files(plan)]
@@ -48,10 +47,10 @@ class Copier:
             folder, name = posixpath.split(destination)
         packer = Packer(self._session.vault, self._user, self._closed, self._sources(), self._sent)
         with self._lost_told():
-            await self._container.put_archive(folder, packer.pack(top, name))
+            await self._machine.put_archive(folder, packer.pack(top, name))
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
-        settings, container, target = self._plan.settings, self._container, private.real(Path(destination))
+        settings, machine, target = self._plan.settings, self._machine, private.real(Path(destination))
         is_last = settings.copy_out and target == private.real(settings.copy_out) and _means_content(source)
         # The last copy runs no command, as the sandbox may have no process to spare.
         place = (
@@ -68,7 +67,7 @@ class Copier:
             raise WorkspaceError(f"cannot create {folder}: {error.strerror}") from None
         unpacker = Unpacker(
             folder,
-            disk.budget(settings, container.engine) or sys.maxsize,
+            machine.disk_budget or sys.maxsize,
             self._session.vault.redactor,
             self._closed,
             self._sources(),
@@ -77,7 +76,7 @@ class Copier:
             lambda path: acceptance.expose(settings, [path]),
         )
         with self._lost_told():
-            await container.get_archive(place, partial(unpacker.unpack, name=name))
+            await machine.get_archive(place, partial(unpacker.unpack, name=name))
         return unpacker.notes
 
     def _sources(self) -> list[Path]:
@@ -88,7 +87,7 @@ class Copier:
         try:
             yield
         except EngineError:
-            self._container.check_alive()
+            self._machine.check_alive()
             raise
 
 

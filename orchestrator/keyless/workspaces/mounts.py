@@ -13,6 +13,7 @@ import trio
 import keyless_certs
 import keyless_gateway
 import keyless_policies
+from keyless.engines.engine import Engine
 from keyless.errors import EngineError, WorkspaceError
 from keyless.hostfiles import is_within
 from keyless.sandbox.files import Files
@@ -43,9 +44,13 @@ class Mounts:
         self._warn = warn
         self._mounts = [_checked(mount) for mount in plan.settings.mount]
         self._guards: dict[Mount, int] = {}  # mounts within those, and the inode that each must have
+        self._is_verifiable = self._root_is_the_user = False
         self.writable = [mount.source for mount in self._mounts if not mount.read_only]
         self._check_targets()
-        self.user = ROOT if plan.settings.root else self._owner()
+        is_local = plan.settings.backend == "unsafe-local"
+        self.user = (
+            User(os.getuid(), os.getgid()) if is_local else ROOT if plan.settings.root else self._owner()
+        )
 
     def search(self, policy: Policy, vault: Vault) -> None:
         """Refuse a folder that would undo a promise, and find what to guard in the others. It blocks."""
@@ -68,6 +73,21 @@ class Mounts:
                 if is_within(path, mount.source):
                     raise _refusal(mount, f"{name} is read from {path}. Move that file, or use --copy")
 
+    def user_namespace(self, engine: Engine) -> str:
+        """In a rootless engine, the user's files are root's unless the user's id is kept."""
+        if self._mounts and engine.is_remote:
+            raise WorkspaceError(
+                "a remote engine cannot mount this machine's folders: use --copy and --copy-out"
+            )
+        self._is_verifiable, self._root_is_the_user = engine.is_local, engine.is_rootless
+        if not (self._mounts and engine.is_rootless) or self.user == ROOT:
+            return ""
+        if not engine.is_podman:
+            raise WorkspaceError(
+                "under rootless Docker only root can use your files: pass --root, or use --copy"
+            )
+        return "keep-id"
+
     def for_engine(self) -> list[dict[str, object]]:
         binds = [_bind(mount) for mount in (*self._mounts, *self._guards)]
         return [self._volume(), *binds] if self._has_volume() else binds
@@ -76,6 +96,10 @@ class Mounts:
         """The folders that we make for the user. Those of the host keep their owner."""
         targets = {mount.target for mount in self._mounts}
         return [folder for folder in (HOME, WORKSPACE) if folder not in targets]
+
+    @property
+    def all(self) -> list[Mount]:
+        return self._mounts
 
     def covers(self, path: str) -> bool:
         return any(PurePosixPath(path).is_relative_to(mount.target) for mount in self._mounts)
@@ -90,13 +114,13 @@ class Mounts:
         volume = self._plan.volume
         if volume and volume.was_roots and self.user != ROOT and self._has_volume():
             await helper.hand_over(self._volume(), str(self.user))
-        for mount in self._mounts:
+        for mount in () if self._root_is_the_user else self._mounts:
             if self.user == ROOT and not mount.read_only and (owner := _owner_of(mount.source)).uid:
                 stack.push_async_callback(hand_back, mount, owner, time.time() - 1)
 
     async def check_guards(self, files: Files) -> None:
         """Another sandbox could have swapped a guarded path for a link, which the engine would follow."""
-        if self._guards:
+        if self._guards and self._is_verifiable:
             script = 'for path; do set -- $(ls -di "$path"); echo "$1"; done'
             inodes = await files.run(script, *(guard.target for guard in self._guards))
             if inodes.split() != [b"%d" % inode for inode in self._guards.values()]:
