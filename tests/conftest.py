@@ -59,7 +59,8 @@ def million(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Where an engine cannot enforce limits, one test shows that it refuses to start, in place of these."""
-    if unfit := [item for item in items if item.get_closest_marker("limits") and not HAS_LIMITS]:
+    """CI runs them all. Where limits cannot be enforced, one test shows that a start is refused."""
+    absent = {"limits": not HAS_LIMITS, "own_engine": not os.environ.get("TEST_OWN_ENGINE")}
+    if unfit := [item for item in items if any(absent.get(mark.name) for mark in item.iter_markers())]:
         config.hook.pytest_deselected(items=unfit)
         items[:] = [item for item in items if item not in unfit]

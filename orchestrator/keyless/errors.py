@@ -61,3 +61,7 @@ class NotADirectory(FileError, NotADirectoryError):
 
 class FileTooLarge(FileError):
     pass
+
+
+class TaskError(KeylessError):
+    """An evaluation task is not valid, or asks for what keyless does not do."""

@@ -156,19 +156,26 @@ class Judge:
             return Decision("allow", Reason.ALLOWED_BY_SECRET, rule.origin)
         if policy.mode == "public":
             return Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin)
-        return deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
+        return self._as_guest(host) or deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
+
+    def _as_guest(self, host: str) -> Decision | None:
+        guest = self.policy.guest
+        origin = guest.public or next(
+            (rule.origin for rule in guest.hosts if rule.host.matches_host(host)), None
+        )
+        return Decision("allow", Reason.ALLOWED_BY_TASK, origin) if origin else None
 
     def decide_tunnel(self, host: str, port: int) -> Decision | None:
         """The verdict on a connection that is not read. None if it has to be HTTP."""
         policy, rules = self.policy, self.rules_for(host, port)
-        any_tcp = policy.any_tcp and port not in WEB_PORTS and not rules.bindings
+        any_tcp = policy.guest.any_tcp and port not in WEB_PORTS and not rules.bindings
         if policy.mode == "none" or not (rules.tunnels or any_tcp):
             return None
         request = Request(host, port, "", "")
         if rules.deny:  # even one with methods or paths, as nothing here could enforce those
             return _denied_by(rules.deny[0], request)
         if not rules.tunnels:
-            decision = Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin, protocol="tcp")
+            decision = Decision("allow", Reason.ALLOWED_BY_TASK, policy.guest.public, protocol="tcp")
         else:
             first, private = rules.tunnels[0], any(rule.opens_private for rule in rules.tunnels)
             limited = frozenset((rule, None) for rule in rules.tunnels if rule.limit)
@@ -238,6 +245,8 @@ class Judge:
             return Decision(
                 "allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets, limited=limited
             )
+        if asked := self._as_guest(request.host):
+            return asked
         if rules.bindings and rules.bindings_allow:
             fix = f"add {narrow_rule(request)} under `allow`, with the rules of the secrets bound there"
         elif rules.allow or rules.bindings:

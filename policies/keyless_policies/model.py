@@ -198,6 +198,15 @@ class Setting:
     origin: str
 
 
+@dataclass(frozen=True)
+class Guest:
+    """What someone else's task asks to reach. It opens no private address, and no secret goes there on its word."""
+
+    hosts: tuple[Rule, ...] = ()
+    public: str | None = None  # where it asked for every public host
+    any_tcp: bool = False  # with that, ports other than the web's carry anything
+
+
 @dataclass(frozen=True, eq=False)
 class Policy:
     mode: Mode = "allowlist"
@@ -206,7 +215,7 @@ class Policy:
     deny: tuple[Rule, ...] = ()
     secrets: Mapping[str, Secret] = field(default_factory=dict)
     upstream: Upstream = Upstream()
-    any_tcp: bool = False  # in public mode, ports other than the web's carry anything
+    guest: Guest = Guest()
     registries: tuple[Registry, ...] = ()
     sandbox: Mapping[str, Setting] = field(default_factory=dict)
     path: Path | None = None

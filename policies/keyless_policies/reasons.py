@@ -7,6 +7,7 @@ class Reason(StrEnum):
     ALLOWED_BY_RULE = "allowed_by_rule"
     ALLOWED_BY_SECRET = "allowed_by_secret"
     ALLOWED_BY_LINK = "allowed_by_link"
+    ALLOWED_BY_TASK = "allowed_by_task"
     ALLOWED_BY_MODE = "allowed_by_mode"
 
     NOT_ALLOWED = "not_allowed"

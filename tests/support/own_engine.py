@@ -1,25 +1,29 @@
-"""A Docker engine of the test's own, on a loopback TCP port. Starting one takes root."""
+"""A Docker engine of the test's own, on a loopback TCP port, with TLS both ways. Starting one takes root."""
 
-import os
+import shutil
+import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.support.pki import CA
-from tests.support.servers import free_port, listens
-from tests.support.waiting import eventually
+import docker
+import trio
 
-AS_ROOT = [] if os.getuid() == 0 else ["sudo", "-n"]
-_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+from keyless.images import base, recipes
+from keyless.settings import configure
+from tests.support import toolbox
+from tests.support.pki import CA
+
+# It needs a network namespace of its own, or it would delete the other engine's bridge. So the port is handed in.
+_START = 'export PATH=$PATH:/usr/sbin:/sbin LISTEN_FDS=1 LISTEN_PID=$$; exec 3<&0 </dev/null; exec unshare --net "$@"'
 
 
 @contextmanager
 def own_engine(*flags):
-    """Yields the variables that reach it, and its process. It demands a client certificate."""
-    folder, port = Path(tempfile.mkdtemp(prefix="engine-", dir="/tmp")), free_port()
-    certificate = CA.issue_cert("127.0.0.1")
+    """Yields the variables that reach it, its process, a client, and an image that it has."""
+    folder, certificate = Path(tempfile.mkdtemp(prefix="engine-", dir="/tmp")), CA.issue_cert("127.0.0.1")
     for name, blob in {
         "ca": CA.cert_pem,
         "cert": certificate.cert_chain_pems[0],
@@ -29,38 +33,47 @@ def own_engine(*flags):
     (folder / "daemon.json").write_text("{}")
     command = [
         *(
+            "sh",
+            "-c",
+            _START,
+            "-",
             "dockerd",
-            f"--host=tcp://127.0.0.1:{port}",
+            "--host=fd://",
             "--tlsverify",
             "--bridge=none",
             "--iptables=false",
-            "--ip-forward=false",
         ),
-        *(
-            f"--tlscacert={folder}/ca.pem",
-            f"--tlscert={folder}/cert.pem",
-            f"--tlskey={folder}/key.pem",
-            f"--pidfile={folder}/pid",
-        ),
+        *(f"--tlscacert={folder}/ca.pem", f"--tlscert={folder}/cert.pem", f"--tlskey={folder}/key.pem"),
         *(f"--data-root={folder}/data", f"--exec-root={folder}/run", f"--config-file={folder}/daemon.json"),
-        f"--containerd-namespace={folder.name}",
-        *flags,
+        *(f"--pidfile={folder}/pid", f"--containerd-namespace={folder.name}", *flags),
     ]
-    env = {
-        "DOCKER_HOST": f"tcp://127.0.0.1:{port}",
-        "DOCKER_TLS_VERIFY": "1",
-        "DOCKER_CERT_PATH": str(folder),
-    }
-    # In a network namespace it could not be reached, and outside one it would delete the other engine's bridge.
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen([*AS_ROOT, "env", f"PATH={_PATH}", *command], stdout=log, stderr=log) as process,
-    ):
-        try:
-            eventually(lambda: process.poll() is not None or listens(port))
-            assert process.poll() is None, (folder / "log").read_text()
-            yield SimpleNamespace(env=env, process=process)
-        finally:
-            process.terminate()
-            process.wait()
-            subprocess.run([*AS_ROOT, "rm", "-rf", folder])
+    with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "log").open("w") as log:
+        env = {
+            "DOCKER_HOST": f"tcp://127.0.0.1:{listener.getsockname()[1]}",
+            "DOCKER_TLS_VERIFY": "1",
+            "DOCKER_CERT_PATH": str(folder),
+        }
+        process = subprocess.Popen(command, stdin=listener, stdout=log, stderr=log)
+    try:
+        with closing(docker.from_env(environment=env)) as client:
+            yield SimpleNamespace(env=env, process=process, api=client.api, image=_lend_images(client.api))
+    finally:
+        process.terminate()
+        process.wait()
+        mounted = [
+            line.split()[1] for line in Path("/proc/mounts").read_text().splitlines() if f" {folder}/" in line
+        ]
+        for point in reversed(mounted):
+            subprocess.run(["umount", "--lazy", point], check=False)
+        with suppress(OSError):
+            shutil.rmtree(folder)
+
+
+def _lend_images(api):
+    settings = configure().settings
+    sidecar = trio.run(toolbox.build, None, recipes.sidecar(settings), "docker")
+    with closing(docker.from_env()) as usual:
+        url, names = f"{usual.api.base_url}/images/get", [base.pin_of(settings.base_image), sidecar]
+        with usual.api.get(url, params={"names": names}, stream=True) as archive:
+            list(api.load_image(archive.iter_content(1024**2)))
+    return sidecar

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keyless.cli import demo, doctor, gateway, image, log, named, policy, run
+from keyless.cli import demo, doctor, gateway, image, log, named, policy, run, trial
 from keyless.cli.console import Command, ExecCommand, RunCommand, group
 
 app = group(
@@ -16,6 +16,7 @@ app.command(cls=Command)(named.up)
 app.command("exec", cls=ExecCommand)(named.exec_)
 for command in (named.cp, named.ps, named.stop, named.rm, named.gc):
     app.command(cls=Command)(command)
+app.command(cls=Command)(trial.trial)
 app.command(cls=Command)(log.ui)
 app.command(cls=Command)(gateway.gateway)
 app.command(cls=Command)(doctor.doctor)

@@ -63,9 +63,14 @@ class Engine:
     def close(self) -> None:
         self.api.close()
 
-    async def call[T](self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    async def call[T](
+        self, function: Callable[..., T], *args: Any, abandon: bool = False, **kwargs: Any
+    ) -> T:
+        """With `abandon`, a cancellation does not wait for it."""
         try:
-            return await trio.to_thread.run_sync(partial(function, *args, **kwargs), limiter=self._threads)
+            return await trio.to_thread.run_sync(
+                partial(function, *args, **kwargs), limiter=self._threads, abandon_on_cancel=abandon
+            )
         except APIError as error:
             raise EngineRefusal(
                 f"the engine refused: {error.explanation or error}", error.status_code

@@ -78,7 +78,7 @@ async def _pull(engine: Engine, reference: str, progress: Progress) -> str:
     with progress.task(f"pulling {reference}") as task:
         for pause in (*_PAUSES, None):
             try:
-                await engine.call(follow)
+                await engine.call(follow, abandon=True)
                 break
             except EngineRefusal as error:
                 if pause is None or _FINAL.search(str(error)):

@@ -113,7 +113,7 @@ class Dockerfile:
                         raise log.failure(step, int(code[1]) if code else None)
 
         try:
-            await engine.call(build)
+            await engine.call(build, abandon=True)
         except EngineRefusal as error:
             log.write(str(error).encode())
             raise log.failure(step, None) from None

@@ -42,11 +42,12 @@ class Progress:
         say(text)
 
     @contextmanager
-    def task(self, title: str) -> Iterator[Task]:
+    def task(self, title: str, *, announced: bool = True) -> Iterator[Task]:
         task, started = Task(printable(title)), time.monotonic()
         self._tasks.append(task)
         if not self._console.is_terminal:
-            self._console.print(f"keyless: {task.title} ...")
+            if announced:
+                self.tell(f"{task.title} ...")
         elif not self._live:
             self._live = Live(
                 console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
@@ -54,12 +55,22 @@ class Progress:
             self._live.start()
         try:
             yield task
-            self._console.print(f"keyless: {task.title}: done in {time.monotonic() - started:.0f} s")
+            if announced:
+                self.tell(f"{task.title}: done in {time.monotonic() - started:.0f} s")
         finally:
             self._tasks.remove(task)
             if self._live and not self._tasks:
                 self._live.stop()
                 self._live = None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For writing to the same terminal by another way."""
+        if self._live:
+            self._live.stop()
+        yield
+        if self._live:
+            self._live.start()
 
     def _render(self) -> Table:
         table = Table.grid(padding=(0, 1))

@@ -17,7 +17,7 @@ from keyless.errors import SandboxLost, WorkspaceError
 from keyless.local.places import Places
 from keyless.local.process import LocalProcess, signal_group
 from keyless.sandbox.command import CHUNK_BYTES, Command, Process
-from keyless.sandbox.furnishing import Furniture
+from keyless.sandbox.furnishing import HOME, Furniture
 from keyless.sandbox.plan import Plan
 from keyless.wires.explicit import open_proxy
 from keyless.workspaces.mounts import Mounts
@@ -57,7 +57,7 @@ class Host:
             raise WorkspaceError(
                 "this system lets unsafe-local make no mount namespace, so it has no folder but /workspace"
             )
-        machine = LocalMachine(places, {**furniture.env, **variables})
+        machine = LocalMachine(places, {"HOME": HOME, **self.env, **furniture.env, **variables})
         stack.callback(machine.stop)
         own = {
             path: content

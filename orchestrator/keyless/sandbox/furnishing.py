@@ -34,15 +34,17 @@ class User:
 ROOT = User(0, 0)
 
 
+NETWORK_VARIABLES = {**trust.VARIABLES, "GIT_CONFIG_SYSTEM": GIT_CONFIG}
+
+
 def variables(image_env: Mapping[str, str]) -> dict[str, str]:
     return {
-        **trust.VARIABLES,
+        **NETWORK_VARIABLES,
         "HOME": HOME,
         "PATH": f"{HOME}/.local/bin:{image_env.get('PATH', USUAL_PATH)}",
         "LANG": image_env.get("LANG", "C.UTF-8"),
         "NPM_CONFIG_PREFIX": f"{HOME}/.local",
         "PIP_BREAK_SYSTEM_PACKAGES": "1",
-        "GIT_CONFIG_SYSTEM": GIT_CONFIG,
     }
 
 

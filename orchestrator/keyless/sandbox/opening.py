@@ -100,9 +100,16 @@ def _furniture(
         for path, text in (agent.files.items() if agent else ())
         if not mounts.covers(f"{furnishing.HOME}/{path}")
     }
-    env = {**furnishing.variables(backend.env), **agent_env, **plan.settings.env}
+    usual = furnishing.NETWORK_VARIABLES if plan.as_image else furnishing.variables(backend.env)
+    env = {**usual, **agent_env, **plan.settings.env}
     system_files = {**trust_files(session.authority.pem), **furnishing.policy_files(resolved)}
-    return Furniture(mounts.user, env, mounts.own_folders(), system_files, home_files)
+    return Furniture(
+        mounts.user,
+        env,
+        [furnishing.HOME] * bool(agent) if plan.as_image else mounts.own_folders(),
+        system_files,
+        home_files,
+    )
 
 
 async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:

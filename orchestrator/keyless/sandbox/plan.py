@@ -30,6 +30,7 @@ class Plan:
     command: Sequence[str] = ()  # for the log's first record
     agent: Agent | None = None
     recipe: Recipe | None = None  # in place of the one that the settings describe
+    as_image: bool = False  # leave the image's folders, home and PATH as they are, and let sudo work
     name: str | None = None
     phase: str = "main"
     volume: Volume | None = None

@@ -118,6 +118,8 @@ class Pod:
             "Mounts": self.mounts.for_engine(),
             "UsernsMode": namespace and f"container:{network}",
         }
+        if self.plan.as_image:
+            config["HostConfig"]["SecurityOpt"].remove("no-new-privileges")
         return config | ({"Hostname": sidecar.HOSTNAME} if self.engine.is_podman else {})
 
 

@@ -17,6 +17,8 @@ type NewId = Callable[..., str]
 class ProviderConformance:
     """Subclass it under a name that starts with Test, and give it a `provider` fixture."""
 
+    scratch = "/tmp"  # a writable folder that does not outlast a sandbox
+
     @pytest.fixture
     def new_id(self, provider: Provider) -> Iterator[NewId]:
         made, unique = [], uuid4().hex
@@ -95,17 +97,19 @@ class ProviderConformance:
     def test_concurrent_calls_acquire_one_sandbox(self, provider: Provider, new_id: NewId) -> None:
         with ThreadPoolExecutor(6) as pool:
             boxes = list(pool.map(provider.acquire, [new_id()] * 6, [None] * 6))
-        boxes[0].write_file("/tmp/mark", b"one")
-        assert {box.read_file("/tmp/mark") for box in boxes} == {b"one"}
+        boxes[0].write_file(f"{self.scratch}/mark", b"one")
+        assert {box.read_file(f"{self.scratch}/mark") for box in boxes} == {b"one"}
 
     def test_release_keeps_only_the_workspace(self, provider: Provider, new_id: NewId) -> None:
         old = provider.acquire(name := new_id(), None)
         old.write_file("kept", b"1")
-        old.write_file("/tmp/dropped", b"2")
+        old.write_file(f"{self.scratch}/dropped", b"2")
         provider.release(name)
         provider.release(name)
         new = provider.acquire(name, None)
-        assert (new.read_file("kept"), "dropped" in new.list_dir("/tmp")) == (b"1", False)
+        assert new.read_file("kept") == b"1"
+        with pytest.raises(FileNotFoundError):
+            new.read_file(f"{self.scratch}/dropped")
         with pytest.raises(SandboxLost):
             old.exec(["true"])
 

@@ -45,7 +45,7 @@ class Copier:
             folder, name = destination, "" if _means_content(source) else Path(source).name
         else:
             folder, name = posixpath.split(destination)
-        packer = Packer(self._session.vault, self._user, self._closed, self._sources(), self._sent)
+        packer = Packer(self._session.vault, self._user, self._closed, self._sources(), sent=self._sent)
         with self._lost_told():
             await self._machine.put_archive(folder, packer.pack(top, name))
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 import tarfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -24,6 +24,7 @@ class Packer:
     user: User
     left_out: Collection[Path] = ()
     sources: Collection[Path] = ()  # secrets' files, which go in only if their value was found and replaced
+    mode: Callable[[int, Path], int] = lambda mode, path: mode & 0o777
     sent: dict[Path, str] = field(default_factory=dict)  # the digest of what the sandbox got for each file
 
     def pack(self, top: Path, name: str) -> Iterator[bytes]:
@@ -45,7 +46,7 @@ class Packer:
 
     def _entry(self, path: Path, place: PurePosixPath, status: os.stat_result) -> Iterator[bytes]:
         entry = tarfile.TarInfo(self._redacted(place))
-        entry.mode, entry.mtime = status.st_mode & 0o777, int(status.st_mtime)
+        entry.mode, entry.mtime = self.mode(status.st_mode, path), int(status.st_mtime)
         entry.uid, entry.gid = self.user.uid, self.user.gid
         if stat.S_ISDIR(status.st_mode):
             entry.type = tarfile.DIRTYPE

@@ -1,0 +1,3 @@
+ARG KEYLESS_BASE=debian:trixie-slim
+FROM $KEYLESS_BASE
+WORKDIR /app

@@ -1,0 +1,3 @@
+#!/bin/bash
+count=$(wc -l <answer)
+echo "$count" >answer

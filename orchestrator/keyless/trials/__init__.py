@@ -1,0 +1,1 @@
+"""Runs evaluation tasks in Harbor's format: an agent, then a verifier, each with its own network."""

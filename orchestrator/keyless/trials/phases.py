@@ -1,0 +1,102 @@
+"""What each phase of a trial may reach, and the variables that it gets."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from keyless.errors import TaskError
+from keyless.trials.config import Network
+from keyless.trials.task import Step, Task
+from keyless_policies.hosts import HostPattern
+from keyless_policies.model import Guest, Policy, Rule, Secret
+
+SETUP, AGENT, VERIFIER = "setup", "agent", "verifier"
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+
+
+@dataclass(frozen=True)
+class Phases:
+    user: Policy
+    task: Task
+    default_network: str
+
+    @property
+    def secrets(self) -> dict[str, Secret]:
+        return {
+            name: replace(each, phases=each.phases or frozenset({AGENT}))
+            for name, each in self.user.secrets.items()
+        }
+
+    @property
+    def verifier_has_secrets(self) -> bool:
+        """Of its own, which what the agent left running must not get at."""
+        return any(each.usable_in(VERIFIER) and not each.usable_in(AGENT) for each in self.secrets.values())
+
+    def network(self, phase: str, step: Step) -> Network:
+        """Its mode is None where the task says nothing."""
+        own = {AGENT: step.agent, VERIFIER: step.verifier}.get(phase)
+        return own if own and own.network_mode else self.task.config.environment
+
+    def policy(self, phase: str, step: Step) -> Policy:
+        user, network, origin = self.user, self.network(phase, step), str(self.task.folder / "task.toml")
+        is_public = (network.network_mode or self.default_network) == "public"
+        hosts = tuple(
+            Rule(HostPattern.parse(host, default_ports=None), origin) for host in network.allowed_hosts or ()
+        )
+        guest = Guest(
+            hosts, origin if is_public else None, any_tcp=is_public and all(map(_is_a_presets, user.deny))
+        )
+        # The first policy holds every secret, so that each is known, and kept out of files, from the start.
+        secrets = {
+            name: each for name, each in self.secrets.items() if phase == SETUP or each.usable_in(phase)
+        }
+        policy = replace(user, secrets=secrets, guest=guest, flags=None)
+        if phase == AGENT:
+            return policy
+        # Where the user has narrowed a secret's host, that holds in every phase that the secret is usable in.
+        narrowing = tuple(
+            replace(rule, host=replace(binding.host, ports=rule.host.ports))
+            if rule.host.covers_hosts_of(binding.host)
+            else rule
+            for secret in secrets.values()
+            if secret.usable_in(phase)
+            for binding in secret.to
+            for rule in user.allow
+            if rule.protocol == "http"
+            and (rule.host.covers_hosts_of(binding.host) or binding.host.covers_hosts_of(rule.host))
+        )
+        return replace(
+            policy, mode="none" if user.mode == "none" else "allowlist", allow=narrowing, registries=()
+        )
+
+    def describe(self, phase: str, step: Step) -> dict[str, object]:
+        policy, network = self.policy(phase, step), self.network(phase, step)
+        secrets = {name: each for name, each in policy.secrets.items() if each.usable_in(phase)}
+        rules = [*policy.guest.hosts, *policy.allow, *(rule for each in secrets.values() for rule in each.to)]
+        hosts = [
+            *dict.fromkeys(rule.host.text for rule in rules),
+            *(f"{each.client}'s registries" for each in policy.registries),
+        ]
+        mode = "public" if policy.mode == "public" else network.network_mode or self.default_network
+        if policy.mode == "none":
+            mode, hosts = "no-network", []
+        return {"phase": phase, "step": step.name, "network": mode, "hosts": hosts, "secrets": list(secrets)}
+
+
+def filled(env: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
+    """`known` holds placeholders, and what the user has named. The host's other variables are never looked at."""
+
+    def value_of(match: re.Match[str]) -> str:
+        if match[1] not in known and match[2] is None:
+            raise TaskError(
+                f"the task wants ${{{match[1]}}}: broker it as a secret, or name it with --env or --pass-env"
+            )
+        return known.get(match[1], match[2])
+
+    return {name: _VARIABLE.sub(value_of, text) for name, text in env.items()}
+
+
+def _is_a_presets(rule: Rule) -> bool:
+    """An agent's muted telemetry is no reason to narrow what a task asked for."""
+    return rule.quiet and rule.origin.startswith("preset ")
