@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Tests start keyless hundreds of times, and each start would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench soak fuzz
 
 setup:
 	@scripts/setup
@@ -20,3 +20,13 @@ lint:
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: setup
+	scripts/with-engine $(BIN)/python -m benchmarks.bench $(ARGS)
+
+soak: setup
+	scripts/with-engine $(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz:
+	@scripts/setup-python
+	$(BIN)/python -m tests.fuzz.run $(or $(ARGS),20)

@@ -76,8 +76,8 @@ class Owner(subprocess.Popen):
         )
         self.engine = engine
 
-    def containers(self):
-        ours = self.engine.containers(all=True, filters={"label": "keyless.owner"})
+    def containers(self, running=False):
+        ours = self.engine.containers(all=not running, filters={"label": "keyless.owner"})
         return {
             c["Labels"]["keyless.role"]: c["Id"]
             for c in ours

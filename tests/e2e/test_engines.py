@@ -94,5 +94,5 @@ def test_the_relay_mounts_nothing_and_its_loss_ends_the_sandbox(engine):
 
 
 def test_a_runtime_is_passed_through():
-    assert "nonesuch" in keyless("run", "--runtime", "nonesuch", "true", code=125).stderr or IS_PODMAN
+    assert "nonesuch" in keyless("run", "--runtime", "nonesuch", "true", code=125).stderr
     keyless("run", "--runtime", "runc", "true")

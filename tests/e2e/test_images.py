@@ -20,6 +20,8 @@ from tests.support.cli import keyless
 from tests.support.pki import CA, KEY
 from tests.support.servers import free_port, server, shared_folder
 
+pytestmark = pytest.mark.xdist_group("images")  # Podman cannot list images while one is being removed
+
 
 @pytest.fixture(scope="module")
 def busybox(engine, toolbox_image):

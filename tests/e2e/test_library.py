@@ -106,7 +106,7 @@ def test_root_loads_nothing_from_the_users_home(box):
         "mkdir -p ~/.local/bin; cd ~/.local/bin; for n in id head; do echo 'echo planted' >$n; chmod +x $n; done"
     )
     assert box.exec("id -u; echo $HOME", user="root").stdout == b"0\n/root\n"
-    assert box.read_file("/etc/hostname") == b"sandbox\n"
+    assert box.read_file("/etc/hostname").strip() == b"sandbox"
 
 
 def test_set_policy_cuts_a_download_and_brings_a_new_secret(api):

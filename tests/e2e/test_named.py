@@ -12,6 +12,7 @@ from keyless import ContainerProvider, SandboxLost
 from keyless.engines import watchdog
 from keyless.testing import ProviderConformance
 from tests.support.cli import KEYLESS, json_lines, keyless
+from tests.support.matrix import BACKEND
 from tests.support.pki import HOST, KEY
 from tests.support.waiting import eventually
 
@@ -136,6 +137,7 @@ def test_a_workspace_stored_in_format_1_opens(isolated, engine):
         "format": 1,
         "name": "a",
         "volume": volume,
+        "backend": BACKEND,
         "started": True,
         "root": False,
         "placeholders": {"K": "x" * 20},
@@ -164,4 +166,4 @@ def test_gc_removes_only_what_is_ours_and_ownerless(box, engine):
 def test_preflight_says_what_is_wrong(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("DOCKER_HOST", "unix:///nonexistent")
-        assert "no container engine answers" in ContainerProvider().preflight()[0]
+        assert "no container engine answers" in ContainerProvider(backend="docker").preflight()[0]

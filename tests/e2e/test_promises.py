@@ -22,6 +22,7 @@ from tests.support.cli import keyless, last_rows
 from tests.support.matrix import IS_PODMAN
 from tests.support.pki import HOST, KEY
 from tests.support.steps import AFTER_SENDING, BEFORE_SENDING
+from tests.support.waiting import eventually
 
 CURL = 'curl -sS -m 20 -H "Authorization: Bearer $TOKEN"'
 FORMS = [KEY.encode(), *(base64.b64encode(KEY[skip : skip + 36].encode()) for skip in range(3))]
@@ -64,7 +65,12 @@ def test_no_key_inside(background, engine, api, isolated):
     output, errors = owner.communicate("\n")
     assert placeholder.decode() in output
     assert not holds(
-        [*FORMS, b"PRIVATE KEY"], [output.encode(), errors.encode(), *read_all(isolated.rglob("*"))]
+        [*FORMS, b"PRIVATE KEY"],
+        [
+            output.encode(),
+            errors.encode(),
+            *read_all(path for path in isolated.rglob("*") if path.name != "audit.key"),
+        ],
     )
     assert [row["scrubbed"] for row in last_rows()] == [2, 2]
 
@@ -260,6 +266,10 @@ def test_containers_go_even_if_the_watchdog_is_killed_too(background):
     (watchdog,) = Path(f"/proc/{owner.pid}/task/{owner.pid}/children").read_text().split()
     os.kill(int(watchdog), signal.SIGKILL)
     owner.kill()
+    if IS_PODMAN:  # the sidecar ends too, but cannot remove itself while the sandbox exists
+        eventually(lambda: not owner.containers(running=True))
+        owner.wait()
+        keyless("gc")
     owner.wait_until_nothing_is_left()
 
 

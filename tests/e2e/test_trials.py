@@ -41,7 +41,7 @@ def left_behind(engine, out):
 def test_the_examples(agent, reward, code, out):
     done = keyless("trial", EXAMPLES, "--agent", agent, "--json", "--out", out, code=code)
     results = {result["task"]: result["rewards"] for result in map(json.loads, done.stdout.splitlines())}
-    assert results == dict.fromkeys(("fix-a-bug", "serve-a-file", "two-steps"), {"reward": reward})
+    assert results == {name: {"reward": reward} for name in ("fix-a-bug", "serve-a-file", "two-steps")}
     assert ("as in Harbor" in done.stderr, f"{3 * reward} pass" in (out / "summary.txt").read_text()) == (
         True,
         True,
@@ -107,7 +107,8 @@ def test_each_phase_has_its_own_network_and_secrets(trial, api, out):
     toml = """[agent]\nnetwork_mode = "allowlist"\nallowed_hosts = ["open.example.test"]
         [verifier]\nenv = {KEY = "${JUDGE}", OLD = "${TOKEN}"}"""
     solve = f"""{STATUS} https://open.example.test/open; {STATUS} -H "Authorization: $TOKEN" https://{HOST}/
-        {STATUS} https://judge.example.test/; echo "[$JUDGE]"; curl -s https://open.example.test/endless >/dev/null 2>&1 & sleep 1"""
+        {STATUS} https://judge.example.test/; echo "[$JUDGE]"
+        curl -s https://open.example.test/endless >/dev/null 2>&1 & sleep 1"""
     test = f"""{STATUS} https://open.example.test/open; {STATUS} -H "Authorization: $OLD" https://{HOST}/
         {STATUS} -H "Authorization: $KEY" https://judge.example.test/; pgrep curl; echo 1 >{REWARD}"""
     trial(
@@ -137,7 +138,8 @@ def test_a_connection_that_the_verifier_may_not_have_is_closed_at_the_switch(tri
             pass
 
     api.routes["/endless"] = endless
-    solve = "(curl -sNo got https://open.example.test/endless; touch cut) >/dev/null 2>&1 &\nuntil [ -s got ]; do sleep .1; done"
+    solve = "(curl -sNo got https://open.example.test/endless; touch cut) >/dev/null 2>&1 &\n"
+    solve += "until [ -s got ]; do sleep .1; done"
     test = f"until [ -e cut ]; do sleep .1; done; echo 1 >{REWARD}"
     toml = '[agent]\nnetwork_mode = "public"\n[verifier]\ntimeout_sec = 30'
     assert trial("-p", api.policy({}), toml=toml, solve=solve, test=test)["status"] == "pass"

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -56,8 +55,8 @@ def test_it_is_never_a_fallback_nor_a_policys_choice(tmp_path):
 
 def test_a_background_child_does_not_hold_a_call_and_ends_with_the_sandbox():
     with Sandbox(backend="unsafe-local") as box:
-        pid = int(box.exec("sleep 600 & echo $!").stdout)
-        os.kill(pid, 0)
+        pid = int(box.exec("(sleep 1; echo late; echo late; touch wrote; sleep 600) & echo $!").stdout)
+        eventually(lambda: box.list_dir() == ["wrote"])
     eventually(lambda: not Path(f"/proc/{pid}/cwd").exists())
 
 

@@ -12,3 +12,4 @@ HAS_LIMITS = not IS_ROOTLESS or Path("/sys/fs/cgroup/cgroup.controllers").exists
 VARIABLES = {"KEYLESS_BACKEND": BACKEND, "KEYLESS_WIRE": WIRE}
 if not HAS_LIMITS:
     VARIABLES |= dict.fromkeys(("KEYLESS_MEMORY", "KEYLESS_CPUS", "KEYLESS_PIDS"), "0")
+os.environ["CONTAINERS_REGISTRIES_CONF"] = str(Path(__file__).with_name("registries.conf"))

@@ -1,6 +1,8 @@
 """A Docker engine of the test's own, on a loopback TCP port, with TLS both ways. Starting one takes root."""
 
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -22,7 +24,7 @@ _START = 'export PATH=$PATH:/usr/sbin:/sbin LISTEN_FDS=1 LISTEN_PID=$$; exec 3<&
 
 @contextmanager
 def own_engine(*flags):
-    """Yields the variables that reach it, its process, a client, and an image that it has."""
+    """Yields the variables that reach it, a way to kill it, a client, and an image that it has."""
     folder, certificate = Path(tempfile.mkdtemp(prefix="engine-", dir="/tmp")), CA.issue_cert("127.0.0.1")
     for name, blob in {
         "ca": CA.cert_pem,
@@ -54,9 +56,21 @@ def own_engine(*flags):
             "DOCKER_CERT_PATH": str(folder),
         }
         process = subprocess.Popen(command, stdin=listener, stdout=log, stderr=log)
+
+    def kill():
+        """As a crash would. What it leaves running is ended too, so that the test leaves nothing."""
+        ours = [each["Id"] for each in client.api.containers()]
+        pids = [client.api.inspect_container(each)["State"]["Pid"] for each in ours]
+        shims = [int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) for pid in pids]
+        process.kill()
+        process.wait()
+        for pid in (*pids, *shims):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     try:
         with closing(docker.from_env(environment=env)) as client:
-            yield SimpleNamespace(env=env, process=process, api=client.api, image=_lend_images(client.api))
+            yield SimpleNamespace(env=env, kill=kill, api=client.api, image=_lend_images(client.api))
     finally:
         process.terminate()
         process.wait()

@@ -43,11 +43,11 @@ def listens(port):
 
 
 @contextmanager
-def server(command, port, folder, *, user=None, **options):
+def server(command, port, folder, *, user=None, image_name=None, **options):
     """The folder is there under its own path."""
     with closing(docker.from_env()) as client, watchdog.watched() as labels:
         container = client.containers.run(
-            image(),
+            image_name or image(),
             command,
             detach=True,
             init=True,

@@ -32,7 +32,8 @@ def pack(
                 )
                 entry.size, entry.mtime, (entry.uid, entry.gid) = len(content or b""), int(time.time()), ids
                 archive.addfile(entry, io.BytesIO(content or b""))
-    return buffer.getvalue()
+        end = archive.offset + 2 * tarfile.BLOCKSIZE
+    return buffer.getvalue()[:end]  # Podman can fail on the padding after that
 
 
 @contextmanager

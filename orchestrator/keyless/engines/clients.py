@@ -1,5 +1,6 @@
 """Finds the engine, and makes a client for it. It all blocks."""
 
+import hashlib
 import os
 import shutil
 import socket
@@ -49,10 +50,10 @@ def default_backend() -> str:
     return "podman" if not has_docker and shutil.which("podman") else "docker"
 
 
-def open_client(backend: str) -> tuple[Any, str]:
+def open_client(backend: str, runtime: str | None = None) -> tuple[Any, str]:
     """The SDK's client, and the engine's address."""
     try:
-        options = {"base_url": _podman_address()} if backend == "podman" else kwargs_from_env()
+        options = {"base_url": _podman_address(runtime)} if backend == "podman" else kwargs_from_env()
         if "base_url" not in options:
             options = {**ContextAPI.kwargs_from_context(), **options}
         address = options.get("base_url") or "unix:///var/run/docker.sock"
@@ -90,7 +91,7 @@ def helper_environment(*more: str) -> dict[str, str]:
     }
 
 
-def _podman_address() -> str:
+def _podman_address(runtime: str | None) -> str:
     if address := os.environ.get("CONTAINER_HOST"):
         return address
     if not shutil.which("podman"):
@@ -100,8 +101,10 @@ def _podman_address() -> str:
         if not _listens(path := Path(subprocess.run(ask, capture_output=True, text=True).stdout.strip())):
             raise EngineError("Podman's machine is not running: start it with `podman machine start`")
         return f"unix://{path}"
+    if runtime:  # its API takes none, and only a service of our own can be told one
+        return f"unix://{_own_service(['--runtime', runtime])}"
     usual = Path((os.getuid() and os.environ.get("XDG_RUNTIME_DIR")) or "/run", "podman", "podman.sock")
-    return f"unix://{usual if (os.getuid() == 0 or usual.parts[2] != 'podman') and _listens(usual) else _own_service()}"
+    return f"unix://{usual if (os.getuid() == 0 or usual.parts[2] != 'podman') and _listens(usual) else _own_service([])}"
 
 
 def private_folder() -> Path:
@@ -113,9 +116,9 @@ def private_folder() -> Path:
     return folder
 
 
-def _own_service() -> Path:
+def _own_service(options: list[str]) -> Path:
     """Every run of this user's shares it, and it ends by itself once idle."""
-    path = private_folder() / "podman.sock"
+    path = private_folder() / f"podman-{hashlib.sha256(repr(options).encode()).hexdigest()[:8]}.sock"
     service, deadline = None, time.monotonic() + _SERVICE_START_SECONDS
     while not _listens(path) and time.monotonic() < deadline:
         with try_lock(path.with_suffix(".lock")) as held:
@@ -123,7 +126,14 @@ def _own_service() -> Path:
                 path.unlink(missing_ok=True)
                 with path.with_suffix(".log").open("wb") as log:
                     service = subprocess.Popen(
-                        ["podman", "system", "service", f"--time={_SERVICE_IDLE_SECONDS}", f"unix://{path}"],
+                        [
+                            "podman",
+                            *options,
+                            "system",
+                            "service",
+                            f"--time={_SERVICE_IDLE_SECONDS}",
+                            f"unix://{path}",
+                        ],
                         stdin=subprocess.DEVNULL,
                         stdout=log,
                         stderr=log,

@@ -24,10 +24,10 @@ class EngineRefusal(EngineError):
 
 
 class Engine:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, runtime: str | None) -> None:
         """It blocks."""
         self.backend = backend
-        self.api, self.address = clients.open_client(backend)
+        self.api, self.address = clients.open_client(backend, runtime)
         self.info: Mapping[str, Any] = self.api.info()
         self.is_podman = "BuildahVersion" in self.info
         self.is_rootless = any("name=rootless" in each for each in self.info.get("SecurityOptions") or ())
@@ -36,12 +36,12 @@ class Engine:
             raise EngineError(f"Podman {self.info['ServerVersion']} is too old: install version 4 or newer")
 
     @classmethod
-    async def connect(cls, backend: str | None) -> Self:
+    async def connect(cls, backend: str | None, runtime: str | None = None) -> Self:
         if backend == "unsafe-local":
             raise UsageError("this needs a container engine, and the backend is unsafe-local")
         try:
             return await trio.to_thread.run_sync(
-                cls, backend or clients.default_backend(), abandon_on_cancel=True
+                cls, backend or clients.default_backend(), runtime, abandon_on_cancel=True
             )
         except (DockerException, OSError) as error:
             raise EngineError(f"the engine does not answer as it should: {error}") from error

@@ -39,23 +39,33 @@ async def find_local(engine: Engine, reference: str) -> str | None:
     return found or (await image_id(engine, BOOTSTRAPPED_IMAGE) if reference == DEBIAN_IMAGE else None)
 
 
-async def has_moved(engine: Engine, reference: str, used: str) -> str | None:
+async def has_moved(engine: Engine, reference: str, used: str, *, may_pull: bool) -> str | None:
     """Where the tag now means another image than this one: "here" or "in its registry"."""
-    about = await engine.find(engine.api.inspect_image, reference)
-    digests = [each.partition("@")[2] for each in (about or {}).get("RepoDigests") or ()]
-    if about is None:
-        about = await engine.find(engine.api.inspect_image, used)
-        digests = [each.partition("@")[2] for each in (about or {}).get("RepoDigests") or ()]
-    if digests and "@" not in reference:
-        with suppress(EngineRefusal):  # a registry that does not answer leaves the pin as it is
-            if (await engine.call(engine.api.inspect_distribution, reference))["Descriptor"][
-                "digest"
-            ] not in digests:
+    current = await engine.find(engine.api.inspect_image, reference)
+    about = current or await engine.find(engine.api.inspect_image, used) or {}
+    # Podman gives a digest to every image, and names those that it made itself for localhost.
+    digests = [
+        each.partition("@")[2]
+        for each in about.get("RepoDigests") or ()
+        if not each.startswith(("localhost/", "docker.io/keyless/"))
+    ]
+    with suppress(EngineRefusal, BuildError):  # a registry that does not answer leaves the pin as it is
+        if digests and engine.is_podman:
+            # It cannot ask without pulling. A pin keeps what runs from changing meanwhile.
+            if may_pull and not (current and current["Id"] != used):
+                return "here" if await _pull(engine, reference, Progress(quiet=True)) != used else None
+        elif digests and "@" not in reference:
+            latest = await engine.call(engine.api.inspect_distribution, reference)
+            if latest["Descriptor"]["digest"] not in digests:
                 return "in its registry"
-    return "here" if about and about["Id"] != used else None
+    return "here" if current and current["Id"] != used else None
 
 
 async def fetch(engine: Engine, reference: str, progress: Progress) -> str:
+    if reference.startswith(names.PREFIX):  # anyone could publish under that name
+        raise BuildError(
+            f"the image {reference} is not here, and keyless's own images are never pulled: build it again"
+        )
     try:
         return await _pull(engine, reference, progress)
     except BuildError as error:

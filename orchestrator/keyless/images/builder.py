@@ -81,7 +81,7 @@ class Builder:
                 used
                 and self.refresh
                 and name not in self._done
-                and await base.has_moved(engine, reference, used)
+                and await base.has_moved(engine, reference, used, may_pull=pinned or not self.dry_run)
             )
             if self.dry_run:
                 status: Status = "stale" if moved else "ready" if used else "missing"

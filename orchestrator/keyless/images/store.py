@@ -1,5 +1,6 @@
 """Lists and removes the images that keyless made."""
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +24,9 @@ async def list_images(engine: Engine) -> list[Image]:
     for about in await engine.call(engine.api.images):
         title = (about.get("Labels") or {}).get(names.TITLE_LABEL)
         tags = [
-            tag.removeprefix("localhost/") for tag in about.get("RepoTags") or () if tag != "<none>:<none>"
+            re.sub(r"^(localhost|docker\.io)/", "", tag)
+            for tag in about.get("RepoTags") or ()
+            if tag != "<none>:<none>"
         ]
         ours = [tag for tag in tags if tag.startswith(names.PREFIX)]
         others = ", ".join(tag for tag in tags if not tag.startswith(f"{names.PREFIX}pin:"))

@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     runtime: str
     audit: _Place
     state_dir: _Place
+    log_size: int | str
     quiet: bool
     phase: str
     environ: Mapping[str, str]  # where secrets are read from, in place of the process's own variables

@@ -132,6 +132,15 @@ class LocalProcess:
                     self._waits.add(waiting)
                     data = await stream.receive_some()
                 self._waits.discard(waiting)
+                if waiting.cancelled_caught and not data:
+                    break
                 if not data:
                     return
                 await sink(data)
+            # A background child still holds it, and would die of its next write if no one read.
+            os.set_blocking(stream.fileno(), True)
+            await trio.run_process(
+                ["/bin/sh", "-c", "exec 3<&0; cat <&3 >/dev/null 2>&1 &"],
+                stdin=stream.fileno(),
+                env={"PATH": os.defpath},
+            )

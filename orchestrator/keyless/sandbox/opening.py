@@ -85,7 +85,7 @@ async def _backend(
 ) -> Backend:
     if plan.settings.backend == "unsafe-local":
         return Host(plan, mounts)
-    engine = stack.enter_context(closing(await Engine.connect(plan.settings.backend)))
+    engine = stack.enter_context(closing(await Engine.connect(plan.settings.backend, plan.settings.runtime)))
     return Pod(engine, plan, await Images.prepare(engine, plan, vault, progress), mounts)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import trio
@@ -81,9 +82,16 @@ class Pod:
                     else await _relay(streams, container, background)
                 )
 
-        confinement.check_applied(
-            config["HostConfig"], (await engine.call(api.inspect_container, sandbox))["HostConfig"], network
-        )
+        applied = await engine.call(api.inspect_container, sandbox)
+        confinement.check_applied(config["HostConfig"], applied["HostConfig"], network)
+        if (
+            engine.is_podman
+            and settings.runtime
+            and Path(settings.runtime).name != Path(engine.info["DefaultRuntime"]).name
+        ):
+            raise EngineError(
+                f"this Podman service runs {engine.info['DefaultRuntime']}: start it with --runtime {settings.runtime}"
+            )
         background.start(serve, wire, session)
         keeper.attach(await engine.attach(sandbox))  # not earlier, as Podman then sets the container up
         background.start(keeper.listen)

@@ -22,6 +22,14 @@ _BUFFER_BYTES_AFTER_EXIT = 16 * 1024**2
 _EXIT_POLL_SECONDS = 0.25
 _START_SECONDS = 60
 _PID = re.compile(rb"^([1-9][0-9]{0,9})\r?\n", re.MULTILINE)
+# Podman closes a command's pipes when it exits, and a background child would die of its next write. So if one
+# still holds them, they get a reader, which first leaves Podman the time to take what the command wrote.
+_RUN_THEN_DRAIN = """trap : HUP INT QUIT USR1 USR2 PIPE TERM; exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); code=$?
+for ours in 1 3; do for theirs in /proc/[0-9]*/fd/[12]; do
+    if [ "${theirs%/fd/*}" != /proc/$$ ] && [ $theirs -ef /proc/$$/fd/$ours ]; then
+        { (command -p sleep 2; command -p cat) <&4 >/dev/null 3>&- & } 4</proc/$$/fd/$ours; break
+    fi
+done; done; exit $code"""
 
 
 class ContainerProcess:
@@ -88,7 +96,8 @@ class ContainerProcess:
     async def _start(self, *, has_stdin: bool) -> Attachment:
         engine, command = self._container.engine, self._command
         # The engine does not tell a command's pid inside the container, so a shell says it first.
-        script = 'cd -- "$1" || exit; unset OLDPWD; shift; echo $$ >&2; exec "$@"'
+        script = 'cd -- "$1" || exit; unset OLDPWD; shift; echo $$ >&2; '
+        script += _RUN_THEN_DRAIN if engine.is_podman and not command.terminal else 'exec "$@"'
         if command.terminal:
             script = "command -p stty rows {} cols {} 2>/dev/null; ".format(*command.terminal) + script
         created = await engine.call(
@@ -101,7 +110,10 @@ class ContainerProcess:
             environment=dict(command.env),
         )
         self._exec_id = created["Id"]
-        attachment = await engine.start_exec(self._exec_id, tty=bool(command.terminal))
+        try:
+            attachment = await engine.start_exec(self._exec_id, tty=bool(command.terminal))
+        except EngineError as error:
+            raise ExecError(f"the command could not be started: {error}") from None
         try:
             await self._read_pid(attachment, STDOUT if command.terminal else STDERR)
         except BaseException:
