@@ -5,9 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 from urllib.parse import urljoin
-
-from mitmproxy.http import Response
 
 from keyless_gateway import limits
 from keyless_gateway.errors import Refusal
@@ -16,6 +15,9 @@ from keyless_policies.decide import Decision, Judge, Request
 from keyless_policies.errors import PolicyError
 from keyless_policies.readings import as_sent
 from keyless_policies.reasons import Reason
+
+if TYPE_CHECKING:
+    from mitmproxy.http import Response
 
 # As in the HTML and JSON forms of a Python index. Text that a publisher wrote has its quotes escaped.
 _LINK = re.compile(rb'(?:href=|"url"\s{0,3}:\s{0,3})"(https?://[^/"\\ ]{1,260}/|[./])')
@@ -44,7 +46,7 @@ class Links:
         return decision
 
     def watch(
-        self, request: Request, decision: Decision, response: Response, *, private: bool
+        self, request: Request, decision: Decision, response: "Response", *, private: bool
     ) -> "LinkReader | None":
         """Takes note of a redirect. `private` says whether the response itself came from a private address."""
         granted = Decision(

@@ -1,13 +1,15 @@
 """Serves one sandbox over its wire."""
 
+import sys
+import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple, Protocol
 
 import trio
 
 from keyless_gateway import dns, limits
-from keyless_gateway.connection import Connection
 from keyless_gateway.errors import Broken, fault
 from keyless_gateway.session import Session
 from keyless_gateway.streams import ByteStream
@@ -34,6 +36,12 @@ class Wire(Protocol):
     async def next_query(self) -> Query: ...
 
 
+def load_protocols() -> None:
+    """Importing mitmproxy takes about as long as starting a container, so let the two overlap."""
+    if "keyless_gateway.connection" not in sys.modules:
+        threading.Thread(target=import_module, args=["keyless_gateway.connection"]).start()
+
+
 async def serve(wire: Wire, session: Session) -> None:
     """Runs until cancelled."""
     slots = trio.CapacityLimiter(limits.CONNECTIONS)
@@ -51,6 +59,8 @@ async def _answer_queries(wire: Wire, session: Session) -> None:
 
 
 async def _serve_connection(incoming: Incoming, session: Session, slots: trio.CapacityLimiter) -> None:
+    from keyless_gateway.connection import Connection  # see load_protocols
+
     stream, address, port = incoming
     host = session.names.host_at(address)
     work = (

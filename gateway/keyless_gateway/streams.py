@@ -1,8 +1,10 @@
 """Byte streams: what a wire hands the gateway, and what the gateway dials."""
 
+import os
 import re
 import socket
 import struct
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -11,6 +13,7 @@ import trio
 from keyless_gateway import limits
 from keyless_gateway.errors import Broken
 
+_SMALL_READ_BYTES = 16 * limits.KIB
 _HEAD_END = re.compile(rb"\n\r?\n")
 
 
@@ -29,24 +32,48 @@ class ByteStream(Protocol):
 
 
 class SocketStream:
+    """It calls the socket directly. trio's own methods give up a turn of the loop for every call."""
+
     def __init__(self, sock: trio.socket.SocketType) -> None:
         self._socket = sock
+        self._may_have_more = True
         with suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def receive(self) -> bytes:
         try:
-            return await self._socket.recv(limits.READ_BYTES)
+            await (
+                trio.lowlevel.checkpoint()
+                if self._may_have_more
+                else self._ready(trio.lowlevel.wait_readable)
+            )
+            while True:
+                try:
+                    data = os.read(self._socket.fileno(), limits.READ_BYTES)
+                except BlockingIOError:
+                    await self._ready(trio.lowlevel.wait_readable)
+                else:
+                    self._may_have_more = len(data) > _SMALL_READ_BYTES
+                    return data
         except (OSError, trio.ClosedResourceError) as error:
             raise Broken("the connection was reset") from error
 
     async def send(self, data: bytes) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
         rest = memoryview(data)
         try:
             while rest:
-                rest = rest[await self._socket.send(rest) :]
+                try:
+                    rest = rest[os.write(self._socket.fileno(), rest) :]
+                except BlockingIOError:
+                    await self._ready(trio.lowlevel.wait_writable)
         except (OSError, trio.ClosedResourceError) as error:
             raise Broken("the connection was reset") from error
+
+    def _ready(self, wait: Callable[[int], Awaitable[None]]) -> Awaitable[None]:
+        if (descriptor := self._socket.fileno()) < 0:
+            raise trio.ClosedResourceError
+        return wait(descriptor)
 
     async def send_eof(self) -> None:
         with suppress(OSError):

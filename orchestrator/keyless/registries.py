@@ -1,7 +1,6 @@
 """Finds the registries that pip, npm and apt use, and turns a policy's `registries` into rules."""
 
 import configparser
-import hashlib
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterator
@@ -14,8 +13,6 @@ import platformdirs
 import trio
 
 from keyless.errors import UsageError
-from keyless.hostfiles import write_whole
-from keyless.settings import Settings
 from keyless_policies.decide import Request
 from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import HostPattern
@@ -122,13 +119,6 @@ def client_variables(client: str) -> dict[str, str]:
         "npm": {"NPM_CONFIG_REGISTRY": main},
     }
     return {name: value for name, value in variables.get(client, {}).items() if value}
-
-
-async def remembered(settings: Settings, key: str, find_out: Callable[[], Awaitable[bytes]]) -> str:
-    path = settings.state_folder("registries") / hashlib.sha256(key.encode()).hexdigest()
-    if not path.exists():
-        write_whole(path, await find_out())
-    return path.read_text(errors="replace")
 
 
 def _rule(url: str, paths: tuple[str, ...], origin: str) -> Rule:

@@ -7,13 +7,13 @@ import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from keyless.errors import UsageError
 from keyless.hostfiles import write_whole
 from keyless.settings import Settings
+from keyless.version import VERSION
 from keyless_gateway.audit.chain import signing_key
 from keyless_gateway.audit.reader import Record, is_live, read_records
 from keyless_gateway.audit.writer import AuditLog
@@ -28,9 +28,7 @@ def new_run_id() -> str:
 
 def open_log(settings: Settings, run_id: str, chosen: Path | None, about: Mapping[str, object]) -> AuditLog:
     usual, key = settings.state_folder("runs") / f"{run_id}.jsonl", signing_key(settings.state_folder("keys"))
-    log = AuditLog(
-        chosen or usual, {"run": run_id, "keyless": version("keyless"), **about}, key, settings.log_size
-    )
+    log = AuditLog(chosen or usual, {"run": run_id, "keyless": VERSION, **about}, key, settings.log_size)
     if chosen:
         with suppress(OSError):  # it only lets `keyless log` find the run by its id
             usual.symlink_to(chosen.absolute())

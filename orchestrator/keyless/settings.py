@@ -3,14 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
 from pydantic import AfterValidator, Field, ValidationError, create_model
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from keyless.errors import UsageError
 from keyless_gateway import limits
@@ -60,14 +58,15 @@ _BASES = ("image", "from", "dockerfile")
 NAMES = tuple(field.alias or name for name, field in Settings.model_fields.items())
 
 
-class _Prefixed(BaseSettings):
-    model_config = SettingsConfigDict(env_ignore_empty=True)
+def _from_variables() -> dict[str, Setting]:
+    if not any(name.upper().startswith("KEYLESS_") for name in os.environ):
+        return {}  # and a tenth of a second is saved on the import
+    from pydantic_settings import BaseSettings, EnvSettingsSource
 
-
-@cache
-def _variables_model() -> type[BaseSettings]:
     fields: dict[str, Any] = {f"of_{name}": (str, Field(alias=f"KEYLESS_{name.upper()}")) for name in NAMES}
-    return create_model("Variables", __base__=_Prefixed, **fields)
+    model = create_model("Variables", __base__=BaseSettings, __cls_kwargs__={"defer_build": True}, **fields)
+    found = EnvSettingsSource(model, env_ignore_empty=True)()
+    return {name.removeprefix("KEYLESS_").lower(): Setting(value, name) for name, value in found.items()}
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,9 @@ def configure(
     section: Mapping[str, Setting] | None = None, flags: Mapping[str, Setting] | None = None
 ) -> Configuration:
     """Flags win over the policy's `sandbox` section, that over variables, and those over the config file."""
-    variables = EnvSettingsSource(_variables_model())()
     layers = [
         _from_file(config_file()),
-        {name.removeprefix("KEYLESS_").lower(): Setting(value, name) for name, value in variables.items()},
+        _from_variables(),
         section or {},
         flags or {},
     ]

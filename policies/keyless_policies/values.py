@@ -88,7 +88,11 @@ class Section(BaseModel):
     """A mapping in a file. Unknown keys are errors, and a key with nothing under it is an empty mapping."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+        extra="forbid",
+        defer_build=True,
+        frozen=True,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
     )
 
     @model_validator(mode="before")

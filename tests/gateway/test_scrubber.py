@@ -104,3 +104,17 @@ def test_the_held_part_is_bounded():
 def test_placeholders_keep_the_prefix_and_length_and_differ():
     made = {make_placeholder(b"ghp_", 40) for _ in range(50)}
     assert (len(made), {(each[:4], len(each)) for each in made}) == (50, {(b"ghp_", 40)})
+
+
+@given(
+    st.lists(
+        st.sampled_from([b" ", b"-", b"\n", b"a-long-run-of-token-characters", b"\xff", *range(8)]),
+        max_size=200,
+    )
+)
+def test_with_many_secrets_the_same_is_found_as_by_each_alone(parts):
+    values = [b"ghp_Zq8Xw3Vt6Rs9Pm2Lk5", b"short/runs+only/here", b"0123456789ab", b"sk-" + b"Xy7" * 30]
+    forms = [*values, *(base64.b64encode(b"?" + value) for value in values)]
+    data = b"".join(forms[part] if isinstance(part, int) else part for part in parts)
+    scrubber = Scrubber([Needle(value, b"x" * len(value)) for value in values])
+    assert scrubber._may_hold_one(data) >= any(needle.find(data) for needle in scrubber.needles)

@@ -148,6 +148,7 @@ def test_a_log_stored_in_format_1_opens_and_verifies():
 PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
 
 
+@pytest.mark.once
 @pytest.mark.xdist_group("million")
 @pytest.mark.parametrize(
     ("words", "expected"),

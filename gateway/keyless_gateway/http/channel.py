@@ -12,6 +12,7 @@ from keyless_gateway.errors import Broken
 if TYPE_CHECKING:
     from keyless_gateway.http.peer import Peer
 
+_EVENT_BYTES = 16 * 1024  # with more, it is better to go on working while the writer sends
 _FAILURES = {
     http.ErrorCode.RESPONSE_VALIDATION_FAILED: "its response is not valid HTTP",
     http.ErrorCode.CANCEL: "the stream was cancelled",
@@ -127,6 +128,8 @@ class Channel:
         if data:
             await self.writable()
             self._send((http.ResponseData if self._sends_response else http.RequestData)(self.id, data))
+            if self._sends_response and len(data) < _EVENT_BYTES:
+                await self.peer.flush()
 
     def finish(self, trailers: Headers | None = None) -> None:
         if trailers:

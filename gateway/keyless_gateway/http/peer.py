@@ -39,6 +39,7 @@ class Peer:
         self._on_request = on_request
         self._on_malformed = on_malformed
         self._output = bytearray()
+        self._sending = False
         self._output_ready = trio.lowlevel.ParkingLot()
         self._ids = count(1, 2)
         self.feed(events.Start())
@@ -136,17 +137,34 @@ class Peer:
             or any(channel.unread > limits.BUFFER_BYTES for channel in self.channels.values())
         )
 
-    async def _write(self) -> None:
-        while self._output or not self.closing:
-            if not self._output:
-                await self._output_ready.park()
-                continue
-            data, self._output = bytes(self._output), bytearray()
-            self.progress.unpark_all()
+    async def flush(self) -> None:
+        """Send in the caller's own turn, which saves a streamed event the wait for the writer's.
+
+        Not where streams share the connection, as cancelling the caller would cut the others too.
+        """
+        if self._output and not self._sending and not self.layer.multiplexed:
             try:
-                await self._stream.send(data)
-            except Broken:
-                # Reading goes on: a server that refuses an upload has often said why before closing.
-                self.writable = False
-                self._output.clear()
-                self.progress.unpark_all()
+                await self._send_output()
+            except BaseException:
+                self.abort()
+                raise
+            finally:
+                if self._output or self.closing:
+                    self._output_ready.unpark_all()
+
+    async def _write(self) -> None:
+        while self._output or self._sending or not self.closing:
+            await (self._send_output() if self._output and not self._sending else self._output_ready.park())
+
+    async def _send_output(self) -> None:
+        data, self._output, self._sending = self._output, bytearray(), True
+        self.progress.unpark_all()
+        try:
+            await self._stream.send(bytes(data))
+        except Broken:
+            # Reading goes on: a server that refuses an upload has often said why before closing.
+            self.writable = False
+            self._output.clear()
+            self.progress.unpark_all()
+        finally:
+            self._sending = False

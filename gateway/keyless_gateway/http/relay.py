@@ -98,7 +98,11 @@ class Relay:
             while data := data or await self._read():
                 if links:
                     await self._send(links.feed(data))
-                await self._send(scrubbing.feed(data) if scrubbing else (data,))
+                await self._send(
+                    scrubbing.feed(data, is_last=upstream.received_all and not upstream.unread)
+                    if scrubbing
+                    else (data,)
+                )
                 if scrubbing:
                     hold(scrubbing.held)
                 data = b""

@@ -1,12 +1,10 @@
 """mitmproxy's HTTP/1 layers, with bounded heads, trailers, strict body framing and no error pages."""
 
-from copy import copy
-from dataclasses import replace
 from typing import Any
 
 import h11
 from h11._receivebuffer import ReceiveBuffer
-from mitmproxy.http import Headers, Message
+from mitmproxy.http import Headers, Message, Response
 from mitmproxy.net.http import http1
 from mitmproxy.net.http.validate import validate_headers
 from mitmproxy.proxy import events
@@ -182,8 +180,16 @@ class Http1Client(_Http1, _http1.Http1Client):
             yield CloseConnection(self.conn)
             return
         # A copy, because whether this connection can be used again must not depend on what we change.
-        self.response = copy(response)
-        self.response.data = replace(response.data, headers=Headers(response.headers.fields))
+        self.response = Response(
+            response.data.http_version,
+            response.status_code,
+            b"",
+            Headers(response.headers.fields),
+            None,
+            None,
+            0,
+            None,
+        )
         yield http.ReceiveHttp(http.ResponseHeaders(self.stream_id, response, size == 0))
         if response.status_code == 101:  # the stream goes on, so no end is announced
             yield from self.mark_done(response=True)

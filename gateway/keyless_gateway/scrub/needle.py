@@ -19,6 +19,22 @@ class Found(NamedTuple):
     replacement: bytes
 
 
+class Shape(NamedTuple):
+    """What is held back may depend on these three and nothing else, or a stall would spell out the value."""
+
+    alphabet: bytes
+    openings: tuple[bytes, ...]
+    window: int
+
+    def undecided_from(self, data: bytes) -> int:
+        """The first position at which a form of such a value could begin and not yet have ended."""
+        tail = data[-self.window :]
+        run = tail[len(tail.rstrip(self.alphabet)) :]
+        if run and self.openings:
+            run = run[min(_first_opening(run, opening) for opening in self.openings) :]
+        return len(data) - len(run)
+
+
 class Needle:
     def __init__(self, value: bytes, placeholder: bytes, prefix: bytes = b"") -> None:
         public = _leading_plain(prefix) if value.startswith(prefix) else b""
@@ -29,10 +45,15 @@ class Needle:
         self._encoded = [_Base64Form(value, stand_in, offset, len(public) > 1) for offset in range(3)]
         self.changes_length = self._anchor != value or len(placeholder) != len(value)
 
-        # What is held back may depend on these three and nothing else, or a stall would spell out the value.
-        self._window = _LONGEST_ESCAPE * len(value)
-        self._alphabet = _LINE_BYTES if value.strip(_TOKEN_BYTES) else _TOKEN_BYTES
-        self._openings = [public, *(_core(public, offset) for offset in range(3))] if len(public) > 1 else []
+        self.anchors = (
+            self._anchor,
+            *(form.anchor for form in self._encoded),
+        )  # every form holds one of these
+        self.shape = Shape(
+            _LINE_BYTES if value.strip(_TOKEN_BYTES) else _TOKEN_BYTES,
+            (public, *(_core(public, offset) for offset in range(3))) if len(public) > 1 else (),
+            _LONGEST_ESCAPE * len(value),
+        )
 
     def __repr__(self) -> str:
         return "<Needle>"
@@ -45,14 +66,6 @@ class Needle:
             if form.anchor in data:
                 found += [form.replace(data, *match.span()) for match in form.pattern.finditer(data)]
         return found
-
-    def undecided_from(self, data: bytes) -> int:
-        """The first position at which a form of the value could begin and not yet have ended."""
-        tail = data[-self._window :]
-        run = tail[len(tail.rstrip(self._alphabet)) :]
-        if run and self._openings:
-            run = run[min(_first_opening(run, opening) for opening in self._openings) :]
-        return len(data) - len(run)
 
 
 def resized(text: bytes, length: int) -> bytes:

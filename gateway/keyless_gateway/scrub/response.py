@@ -64,11 +64,13 @@ class ResponseScrubber:
             parts = clean.split(b"\n")
             headers.fields = tuple(zip(parts[::2], parts[1::2], strict=True))
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def feed(self, data: bytes, *, is_last: bool = False) -> Iterator[bytes]:
         """The clean bytes, in pieces of bounded size. A piece may be empty."""
         self._started = True
         for plain in self._coding.decode(data) if self._coding else (data,):
-            for piece, ends_message in self._messages.feed(plain) if self._messages else ((plain, False),):
+            for piece, ends_message in (
+                self._messages.feed(plain) if self._messages else ((plain, is_last and not self._coding),)
+            ):
                 clean = self._body.feed(piece, ends_message=ends_message)
                 yield self._coding.encode(clean) if self._coding and clean else clean
 

@@ -177,6 +177,8 @@ class Vault:
 
     def found_in(self, text: bytes) -> list[str]:
         """The names of the secrets whose values the text holds, in any form that is scrubbed."""
+        if not self.redactor.scrub(text)[1]:
+            return []
         return [name for name, slot in self._slots.items() if any(each.find(text) for each in _needles(slot))]
 
     def redact(self, text: str) -> str:
@@ -217,8 +219,8 @@ class Vault:
 
     def _index(self) -> None:
         slots = self._slots.values()
-        self.redactor.needles = [needle for slot in slots for needle in _needles(slot)]
-        self.scrubber.needles = [needle for slot in slots if slot.secret.scrub for needle in _needles(slot)]
+        self.redactor.search_for([needle for slot in slots for needle in _needles(slot)])
+        self.scrubber.search_for([needle for slot in slots if slot.secret.scrub for needle in _needles(slot)])
         self._owners = {
             spelling: slot.secret.name
             for slot in slots

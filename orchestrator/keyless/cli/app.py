@@ -1,38 +1,44 @@
 """The command tree."""
 
-from importlib.metadata import version
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from keyless.cli import demo, doctor, gateway, image, log, named, policy, run, trial
 from keyless.cli.console import Command, ExecCommand, RunCommand, group
+from keyless.version import VERSION
 
-app = group(
-    "Run AI agents and other untrusted code in containers that never hold a real key.", completion=True
-)
-app.command(cls=RunCommand)(run.run)
-app.command(cls=Command)(named.up)
-app.command("exec", cls=ExecCommand)(named.exec_)
-for command in (named.cp, named.ps, named.stop, named.rm, named.gc):
-    app.command(cls=Command)(command)
-app.command(cls=Command)(trial.trial)
-app.command(cls=Command)(log.ui)
-app.command(cls=Command)(gateway.gateway)
-app.command(cls=Command)(doctor.doctor)
-app.command(cls=Command)(demo.demo)
-app.add_typer(log.app, name="log")
-app.add_typer(policy.app, name="policy")
-app.add_typer(image.app, name="image")
+# Each with its module, in which it is a function of that name, or else a group called `app`.
+_COMMANDS = {
+    "run": "run",
+    **dict.fromkeys(("up", "exec", "cp", "ps", "stop", "rm", "gc"), "named"),
+    **{name: name for name in ("trial", "gateway", "doctor", "demo")},
+    "ui": "log",
+    **{name: name for name in ("log", "policy", "image")},
+}
+
+
+def make_app(first_word: str) -> typer.Typer:
+    """Only the command that is asked for is imported, as all of them take a good part of a second."""
+    app = group(
+        "Run AI agents and other untrusted code in containers that never hold a real key.", completion=True
+    )
+    app.callback()(_options)
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = import_module(f"keyless.cli.{_COMMANDS[name]}")
+        if function := getattr(module, "exec_" if name == "exec" else name, None):
+            app.command(name, cls={"run": RunCommand, "exec": ExecCommand}.get(name, Command))(function)
+        else:
+            app.add_typer(module.app, name=name)
+    return app
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"keyless {version('keyless')}")
+        print(f"keyless {VERSION}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:

@@ -1,5 +1,7 @@
 """`keyless run`."""
 
+import atexit
+import os
 import sys
 from dataclasses import replace
 from typing import Annotated, Any
@@ -42,4 +44,7 @@ def run(
 
     from keyless.cli.foreground import run_in_foreground
 
-    raise typer.Exit(trio.run(run_in_foreground, plan, bool(options["quiet"])))
+    code = trio.run(run_in_foreground, plan, bool(options["quiet"]))
+    # A short command can end before the gateway's protocols have been imported, and need not wait for that.
+    atexit._run_exitfuncs()
+    os._exit(code)

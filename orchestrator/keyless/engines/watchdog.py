@@ -5,6 +5,7 @@ this file also runs as a program: it waits on a pipe that only its owner holds o
 """
 
 import os
+import site
 import subprocess
 import sys
 import time
@@ -59,7 +60,7 @@ def _watchdog(pid: int, backend: str, engine: tuple[str | None, ...]) -> tuple[s
 
     owner = f"{pid}-{os.urandom(8).hex()}"
     process = subprocess.Popen(
-        [sys.executable, "-P", __file__, owner, backend],
+        [sys.executable, "-P", "-S", __file__, owner, backend],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -79,6 +80,7 @@ def _sweep_after_owner(owner: str, backend: str) -> None:
         containers += signs.count(b"+") - signs.count(b"-")
     if not containers:
         return
+    site.main()  # only now, as it is most of the cost of starting
     from docker.errors import APIError
 
     from keyless.engines.clients import open_client

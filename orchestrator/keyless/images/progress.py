@@ -1,17 +1,16 @@
 """Tells the user what slow work is under way."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-from rich.console import Console
-from rich.live import Live
-from rich.spinner import Spinner
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from keyless.text import printable, say
+
+if TYPE_CHECKING:
+    from rich.live import Live
 
 
 @dataclass(eq=False)
@@ -27,54 +26,70 @@ class Progress:
     """A line on stderr for each task. On a terminal, running tasks also show their latest output."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        self._console = Console(
-            stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True
-        )
+        self._quiet = quiet
         self._tasks: list[Task] = []
-        self._spinner = Spinner("dots")
         self._live: Live | None = None
 
     def tell(self, text: str) -> None:
-        self._console.print(f"keyless: {printable(text)}")
+        if not self._quiet:
+            self.warn(printable(text))
 
     def warn(self, text: str) -> None:
         """Said even when quiet."""
-        say(text)
+        with self.paused():
+            say(text)
 
     @contextmanager
     def task(self, title: str, *, announced: bool = True) -> Iterator[Task]:
         task, started = Task(printable(title)), time.monotonic()
         self._tasks.append(task)
-        if not self._console.is_terminal:
-            if announced:
-                self.tell(f"{task.title} ...")
-        elif not self._live:
-            self._live = Live(
-                console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
-            )
-            self._live.start()
+        if sys.stderr.isatty() and not self._quiet:
+            self._live = self._live or _show(self._tasks)
+        elif announced:
+            self.tell(f"{task.title} ...")
         try:
             yield task
-            if announced:
-                self.tell(f"{task.title}: done in {time.monotonic() - started:.0f} s")
         finally:
             self._tasks.remove(task)
             if self._live and not self._tasks:
                 self._live.stop()
                 self._live = None
+        if announced:
+            self.tell(f"{task.title}: done in {time.monotonic() - started:.0f} s")
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For writing to the same terminal by another way."""
+        """For writing to the same terminal."""
         if self._live:
             self._live.stop()
         yield
         if self._live:
-            self._live.start()
+            self._live = _show(self._tasks)
 
-    def _render(self) -> Table:
+
+def _show(tasks: list[Task]) -> "Live":
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.table import Table
+    from rich.text import Text
+
+    def render() -> Table:
         table = Table.grid(padding=(0, 1))
-        for task in list(self._tasks):
-            line = Text.assemble(task.title, "  ", (task.latest, "dim"), no_wrap=True, overflow="ellipsis")
-            table.add_row(self._spinner, line)
+        for task in list(tasks):
+            table.add_row(
+                spinner,
+                Text.assemble(task.title, "  ", (task.latest, "dim"), no_wrap=True, overflow="ellipsis"),
+            )
         return table
+
+    spinner = Spinner("dots")
+    live = Live(
+        console=Console(stderr=True),
+        get_renderable=render,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    live.start()
+    return live

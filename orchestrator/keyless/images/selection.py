@@ -10,6 +10,7 @@ from keyless.engines.engine import Engine
 from keyless.errors import EngineError
 from keyless.images import recipes
 from keyless.images.builder import Builder
+from keyless.images.facts import remembered
 from keyless.images.progress import Progress
 from keyless.sandbox.helper import Helper
 from keyless.sandbox.plan import Plan
@@ -61,9 +62,8 @@ class Images:
         image = (
             self.about["Id"] if client == "apt" else await builder.build(recipes.default(builder.settings))
         )
-        return await registries.remembered(
-            builder.settings, image + question, partial(self._run, image, client)
-        )
+        answer = await remembered(builder.settings, image, question, partial(self._run, image, client))
+        return answer.decode(errors="replace")
 
     async def _run(self, image: str, client: str) -> bytes:
         code, answer = await Helper(self.builder.engine, image).run(

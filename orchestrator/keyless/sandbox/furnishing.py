@@ -5,15 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
 from keyless.engines import archives
 from keyless.registries import NPM_CONFIG, Resolved
 from keyless_certs import trust
 from keyless_policies.model import Policy, Rule
-
-if TYPE_CHECKING:
-    from keyless.engines.engine import Engine
 
 UID = 10001
 HOME = "/home/sandbox"
@@ -65,15 +61,12 @@ class Furniture:
         return archives.pack({**self.system_files, **more}, owned, (self.user.uid, self.user.gid))
 
 
-async def furnish(engine: "Engine", container: str, furniture: Furniture) -> None:
-    user = furniture.user
-    passwd = await archives.read_small_file(engine, container, "/etc/passwd")
-    group = await archives.read_small_file(engine, container, "/etc/group")
-    accounts = {
+def accounts(user: User, passwd: bytes, group: bytes) -> dict[str, bytes]:
+    """The image's two tables, with the user in them."""
+    return {
         "/etc/passwd": _with_entry(passwd, user.uid, f"{user.gid}::{HOME}:/bin/sh"),
         "/etc/group": _with_entry(group, user.gid, ""),
     }
-    await engine.call(engine.api.put_archive, container, "/", furniture.archive(accounts))
 
 
 def policy_files(resolved: Resolved) -> dict[str, bytes]:

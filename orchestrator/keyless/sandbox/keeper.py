@@ -18,23 +18,15 @@ done"""
 
 
 class Keeper:
-    _attachment: Attachment
-
-    def __init__(self) -> None:
+    def __init__(self, attachment: Attachment) -> None:
         self.gone = trio.Event()
         self.last_words = b""
         self.pid = 0
+        self._attachment = attachment
         self._turn = trio.Lock()
         self._asked = 0
         self._answer: int | None = None
         self._answered = trio.Event()
-
-    def attach(self, attachment: Attachment) -> None:
-        self._attachment = attachment
-
-    def close(self) -> None:
-        if hasattr(self, "_attachment"):
-            self._attachment.close()
 
     async def listen(self) -> None:
         """Returns when the container has ended."""

@@ -11,7 +11,6 @@ from keyless.engines.engine import Engine
 from keyless.errors import SetupError, UsageError
 from keyless.images.progress import Progress
 from keyless.images.selection import Images
-from keyless.local.host import Host
 from keyless.registries import Resolved
 from keyless.sandbox import furnishing
 from keyless.sandbox.backend import Backend
@@ -84,6 +83,8 @@ async def _backend(
     stack: AsyncExitStack, plan: Plan, vault: Vault, mounts: Mounts, progress: Progress
 ) -> Backend:
     if plan.settings.backend == "unsafe-local":
+        from keyless.local.host import Host  # it needs mitmproxy at once, which takes time to import
+
         return Host(plan, mounts)
     engine = stack.enter_context(closing(await Engine.connect(plan.settings.backend, plan.settings.runtime)))
     return Pod(engine, plan, await Images.prepare(engine, plan, vault, progress), mounts)

@@ -1,16 +1,19 @@
 """Starts a sandbox's two containers, and puts the gateway on the wire between them."""
 
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, closing, nullcontext
+from collections.abc import Awaitable, Mapping
+from contextlib import AsyncExitStack, ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from keyless.engines import archives
 from keyless.engines.attach import Attachment
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError
+from keyless.images.facts import remembered
 from keyless.images.selection import Images
 from keyless.registries import Resolved
 from keyless.sandbox import confinement, disk, furnishing
@@ -22,7 +25,7 @@ from keyless.wires import sidecar
 from keyless.wires.handover import open_handover
 from keyless.wires.relay import RelayWire
 from keyless.workspaces.mounts import Mounts
-from keyless_gateway.server import Wire, serve
+from keyless_gateway.server import Wire, load_protocols, serve
 from keyless_gateway.session import Session
 from keyless_policies.model import Policy
 
@@ -66,36 +69,32 @@ class Pod:
             )
             streams = stack.enter_context(closing(await engine.attach(network)))
             config = self._config(network, furniture, budget, namespace)
-            sandbox = await stack.enter_async_context(
-                engine.container("sandbox", config, f"keyless-{run_id}")
-            )
-            keeper = stack.enter_context(closing(Keeper()))
-            container = Container(engine, sandbox, keeper, self.images.helper, budget)
-            sockets = await stack.enter_async_context(AsyncExitStack())
-            background = await stack.enter_async_context(open_background())
-            async with trio.open_nursery() as preparing:
-                preparing.start_soon(furnishing.furnish, engine, sandbox, furniture)
-                await engine.call(api.start, network)
-                wire: Wire = (
-                    sockets.enter_context(closing(await handover.receive(streams)))
-                    if handover
-                    else await _relay(streams, container, background)
+            async with trio.open_nursery() as starting:
+                starting.start_soon(engine.call, api.start, network)
+                # Its context outlives the nursery, and opens no scope of trio's.
+                sandbox = await stack.enter_async_context(
+                    engine.container("sandbox", config, f"keyless-{run_id}")
                 )
-
-        applied = await engine.call(api.inspect_container, sandbox)
-        confinement.check_applied(config["HostConfig"], applied["HostConfig"], network)
-        if (
-            engine.is_podman
-            and settings.runtime
-            and Path(settings.runtime).name != Path(engine.info["DefaultRuntime"]).name
-        ):
-            raise EngineError(
-                f"this Podman service runs {engine.info['DefaultRuntime']}: start it with --runtime {settings.runtime}"
+                load_protocols()
+                await self._furnish(sandbox, furniture)
+                self._check_created(config, await engine.call(api.inspect_container, sandbox), network)
+            stack.callback(streams.close)  # so that the two containers end side by side
+            keeper = Keeper(stack.enter_context(closing(await engine.attach(sandbox))))
+            container = Container(engine, sandbox, keeper, self.images.helper, budget)
+            sockets = stack.enter_context(ExitStack())
+            background = await stack.enter_async_context(open_background())
+            background.start(keeper.listen)
+            # Only the keeper runs before the sidecar has checked its namespace and the wire is up.
+            failure = await _failure_of(engine.call(api.start, sandbox))
+            wire: Wire = (
+                sockets.enter_context(closing(await handover.receive(streams)))
+                if handover
+                else await _relay(streams, container, background)
             )
+            if failure:
+                raise failure
+
         background.start(serve, wire, session)
-        keeper.attach(await engine.attach(sandbox))  # not earlier, as Podman then sets the container up
-        background.start(keeper.listen)
-        await engine.call(api.start, sandbox)
         keeper.pid = await keeper.ask("n=$$") or 0
         if not keeper.pid:
             words = keeper.last_words.decode(errors="replace").strip()
@@ -108,6 +107,27 @@ class Pod:
         if budget:
             background.start(disk.enforce, container, self.mounts.writable)
         return container
+
+    async def _furnish(self, sandbox: str, furniture: furnishing.Furniture) -> None:
+        engine, image = self.engine, self.images.about["Id"]
+        tables = [
+            await remembered(
+                self.plan.settings, image, path, partial(archives.read_small_file, engine, sandbox, path)
+            )
+            for path in ("/etc/passwd", "/etc/group")
+        ]
+        await engine.call(
+            engine.api.put_archive,
+            sandbox,
+            "/",
+            furniture.archive(furnishing.accounts(furniture.user, *tables)),
+        )
+
+    def _check_created(self, config: Mapping[str, Any], created: Mapping[str, Any], network: str) -> None:
+        confinement.check_applied(config["HostConfig"], created["HostConfig"], network)
+        wanted, running = self.plan.settings.runtime, self.engine.info.get("DefaultRuntime", "")
+        if self.engine.is_podman and wanted and Path(wanted).name != Path(running).name:
+            raise EngineError(f"this Podman service runs {running}: start it with --runtime {wanted}")
 
     def _hands_over(self) -> bool:
         wire = self.plan.settings.wire
@@ -129,6 +149,15 @@ class Pod:
         if self.plan.as_image:
             config["HostConfig"]["SecurityOpt"].remove("no-new-privileges")
         return config | ({"Hostname": sidecar.HOSTNAME} if self.engine.is_podman else {})
+
+
+async def _failure_of(work: Awaitable[object]) -> EngineError | None:
+    """It is raised later, as a sidecar that has failed has more to say."""
+    try:
+        await work
+    except EngineError as error:
+        return error
+    return None
 
 
 async def _relay(streams: Attachment, container: Container, background: Background) -> RelayWire:

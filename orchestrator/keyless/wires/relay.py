@@ -3,6 +3,7 @@
 import socket
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 import trio
 
@@ -12,6 +13,7 @@ from keyless.wires.relay_program import (
     CREDIT,
     DATA,
     END,
+    HEAD,
     MOST_STREAMS,
     OPEN,
     PLACE,
@@ -19,7 +21,6 @@ from keyless.wires.relay_program import (
     READY,
     RESET,
     WINDOW,
-    frame,
     take_frames,
 )
 from keyless_gateway.errors import Broken
@@ -74,7 +75,8 @@ class RelayWire:
                 stream.deliver(kind, payload)
 
     def queue(self, kind: int, number: int, payload: bytes = b"") -> None:
-        self._output += frame(kind, number, payload)
+        self._output += HEAD.pack(kind, number, len(payload))
+        self._output += payload
         self._output_ready.unpark_all()
 
     def _arrive(self, kind: int, number: int, payload: bytes) -> None:
@@ -101,8 +103,8 @@ class RelayWire:
             while True:
                 while not self._output:
                     await self._output_ready.park()
-                data, self._output = bytes(self._output), bytearray()
-                await self._sidecar.send(data)
+                data, self._output = self._output, bytearray()
+                await self._sidecar.send(cast(bytes, data))  # not copied
 
 
 class RelayStream:

@@ -13,7 +13,7 @@ HEAD = struct.Struct("!BII")  # the kind, the stream's number, the length of wha
 PLACE = struct.Struct("!H4s")  # a port and an address
 READY, OPEN, DATA, CREDIT, END, CLOSE, RESET, QUERY = range(8)
 # Neither side sends more of a stream than this before the other has passed it on.
-WINDOW = 256 * 1024
+WINDOW = 1024**2
 MOST_STREAMS = 600
 
 _BACKLOG_BYTES = 1024**2
