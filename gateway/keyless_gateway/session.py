@@ -1,12 +1,12 @@
 """All that the gateway holds for one sandbox. Sandboxes share none of it."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from ipaddress import IPv4Network
 from itertools import count
-from typing import Protocol
 
 import trio
 
@@ -14,7 +14,7 @@ from keyless_certs.authority import Authority
 from keyless_gateway import limits
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import AuditError, SecretError, refusal
+from keyless_gateway.errors import AuditError, Refusal, SecretError, fault, refusal
 from keyless_gateway.links import Links
 from keyless_gateway.names import DEFAULT_POOL, Names
 from keyless_gateway.network import Network, SystemNetwork
@@ -27,11 +27,23 @@ from keyless_policies.proxies import Proxies
 from keyless_policies.reasons import Reason
 
 
-class Traffic(Protocol):
-    """A request or a tunnel that is open."""
+class Traffic(ABC):
+    """A request or a tunnel that is open. Its work runs in `scope`, and then raises `revoked` if that is set."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.revoked: Refusal | None = None
 
     def judge_again(self) -> None:
-        """End it, unless the policy now in force allows it."""
+        try:
+            self.check_still_allowed()
+        except Exception as error:
+            self.revoked = error if isinstance(error, Refusal) else Refusal(fault(error))
+            self.scope.cancel()
+
+    @abstractmethod
+    def check_still_allowed(self) -> None:
+        """Raises Refusal, unless the policy now in force allows it."""
 
 
 class Session:

@@ -4,7 +4,7 @@ import trio
 
 from keyless_gateway import dialler
 from keyless_gateway.errors import AuditError, Broken, Refusal, fault, refusal, ungrouped
-from keyless_gateway.session import Session
+from keyless_gateway.session import Session, Traffic
 from keyless_gateway.streams import ByteStream
 from keyless_gateway.tls import read_hello
 from keyless_policies.addresses import Address
@@ -13,28 +13,27 @@ from keyless_policies.hosts import as_address
 from keyless_policies.reasons import Reason
 
 
-class Tunnel:
+class Tunnel(Traffic):
     def __init__(
         self, session: Session, client: ByteStream, host: str, port: int, decision: Decision
     ) -> None:
+        super().__init__()
         self._session = session
         self._client = client
         self._request = Request(host, port, "", "")
         self._decision = decision
         self._first_judge = session.judge
         self._entry = session.entry("tls" if decision.protocol == "tls" else "tcp", host, port)
-        self._scope = trio.CancelScope()
         self._address: Address | None = None
-        self._revoked: Refusal | None = None
 
     async def run(self) -> None:
         entry, clean = self._entry, False
         try:
-            with ungrouped(), self._session.admit(self), self._scope:
+            with ungrouped(), self._session.admit(self), self.scope:
                 await self._open_and_carry()
                 clean = True
-            if self._revoked:
-                raise self._revoked
+            if self.revoked:
+                raise self.revoked
         except Refusal as refused:
             entry.stopped(refused.decision, was_sent=self._address is not None)
         except (Broken, AuditError) as error:
@@ -45,14 +44,7 @@ class Tunnel:
             self._client.close(reset=not clean)
             entry.end_if_possible()
 
-    def judge_again(self) -> None:
-        try:
-            self._check_still_allowed()
-        except Exception as error:
-            self._revoked = error if isinstance(error, Refusal) else Refusal(fault(error))
-            self._scope.cancel()
-
-    def _check_still_allowed(self) -> None:
+    def check_still_allowed(self) -> None:
         request, judge = self._request, self._session.judge
         decision = judge.decide_tunnel(request.host, request.port)
         if decision and not decision.allowed:
@@ -78,7 +70,7 @@ class Tunnel:
         clean = False
         try:
             self._entry.set(address=self._address and str(self._address))
-            self._check_still_allowed()
+            self.check_still_allowed()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._carry, self._client, upstream, received)
                 await self._carry(upstream, self._client, b"")

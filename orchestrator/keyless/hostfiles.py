@@ -1,7 +1,8 @@
-"""Locks, whole writes and socket paths on the host."""
+"""The host's files: descriptors, locks, whole writes, and where paths lead."""
 
 import fcntl
 import os
+import resource
 import stat
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -10,6 +11,13 @@ from pathlib import Path
 
 _SOCKET_PATH_BYTES = 100
 _POLL_SECONDS = 0.05
+
+
+def allow_many_descriptors() -> None:
+    """The usual limit of 1024 is less than one sandbox's connections can need."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 @contextmanager

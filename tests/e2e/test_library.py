@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 import trio
 
 import keyless
+from tests.support.cli import keyless as cli
 from tests.support.pki import HOST, KEY
 from tests.support.waiting import eventually
 
@@ -173,3 +176,10 @@ def test_a_thousand_execs_leave_descriptors_and_memory_flat(box, record_property
         after,
     )
     assert int(box.exec("ps -e | wc -l").stdout) < 8
+
+
+def test_a_program_that_never_closes_leaves_a_sealed_log_and_no_container(engine):
+    program = "import keyless; print(keyless.Sandbox().start().id)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stderr, cli("log", "verify").stdout[:6]) == (0, "", "sealed")
+    eventually(lambda: not engine.containers(all=True, filters={"name": done.stdout.strip()}))

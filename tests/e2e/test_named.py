@@ -167,3 +167,9 @@ def test_preflight_says_what_is_wrong(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("DOCKER_HOST", "unix:///nonexistent")
         assert "no container engine answers" in ContainerProvider(backend="docker").preflight()[0]
+
+
+def test_a_detached_owner_says_why_it_kept_its_policy(policy):
+    keyless("up", "a", "-p", policy, env={"TOKEN": KEY})
+    policy.write_text("alow: []")
+    eventually(lambda: "did you mean allow" in keyless("exec", "a", "true").stderr)

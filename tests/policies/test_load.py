@@ -1,7 +1,9 @@
+import json
 from pathlib import Path
 
 import pytest
 
+from keyless_policies import transfer
 from keyless_policies.errors import PolicyError
 from keyless_policies.load import load_policy, preset_names
 from keyless_policies.model import EnvSource, FileSource, Flags
@@ -185,3 +187,17 @@ def test_every_preset_and_example_loads():
     policies = [*map(load_policy, examples), *(load_policy({"use": name}) for name in preset_names())]
     assert examples
     assert all(policy.allow or policy.deny or policy.secrets or policy.registries for policy in policies)
+
+
+def test_a_policy_sent_to_another_process_is_the_same_policy():
+    secrets = {
+        "A": {"from": {"dotenv": "e"}, "to": {"host": "10.0.0.0/8:1", "limit": {"total": 1}}},
+        "B": {"from": {"file": "f"}, "to": "b.test", "capture": {"fields": "t", "to": "c.test"}},
+        "C": {"from": {"command": ["c"], "ttl": 5}, "to": "*.d.test", "type": "aws-sigv4", "phases": "x"},
+    }
+    upstream = {"connect_to": {"b.test": "[::1]:8"}, "proxy": "p.test:1"}
+    policy = load_policy(
+        {"use": ["github", "pip"], "secrets": secrets, "upstream": upstream, "sandbox": {"mount": "."}}
+    )
+    assert transfer.same_rules(policy, transfer.from_data(json.loads(json.dumps(transfer.to_data(policy)))))
+    assert not transfer.same_rules(policy, load_policy({"use": ["github", "pip"], "secrets": secrets}))

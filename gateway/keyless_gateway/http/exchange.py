@@ -17,7 +17,7 @@ from keyless_gateway.http.relay import Relay
 from keyless_gateway.http.tokens import capture_for
 from keyless_gateway.http.upstreams import Upstreams
 from keyless_gateway.secrets.broker import Carried
-from keyless_gateway.session import Session
+from keyless_gateway.session import Session, Traffic
 from keyless_policies.addresses import Address, Scope, scope_of
 from keyless_policies.decide import Decision, Request, deny
 from keyless_policies.model import Rule
@@ -26,19 +26,18 @@ from keyless_policies.reasons import Reason
 _REPEATABLE = {"GET", "HEAD", "OPTIONS"}
 
 
-class Exchange:
+class Exchange(Traffic):
     def __init__(
         self, session: Session, destination: requests.Destination, client: Channel, upstreams: Upstreams
     ) -> None:
+        super().__init__()
         self._session = session
         self._destination = destination
         self._client = client
         self._upstreams = upstreams
         self._upstream: Channel | None = None
-        self._scope = trio.CancelScope()
         self._sent = self._stopped = self._scrubbed = False
         self._outgoing: Outgoing | None = None
-        self._revoked: Refusal | None = None
         self._first_judge = session.judge
         self._address: Address | None = None
         head = client.request
@@ -47,7 +46,7 @@ class Exchange:
         websocket = requests.wants_websocket(head)
         self._entry = session.entry("websocket" if websocket else "http", destination.host, destination.port)
         self._entry.set(method=method[:64], path=path, tls=destination.tls)
-        client.on_failure = self._scope.cancel
+        client.on_failure = self.scope.cancel
 
     async def run(self) -> None:
         client = self._client
@@ -65,14 +64,7 @@ class Exchange:
         finally:
             client.release(ErrorCodes.NO_ERROR if client.sent_all else ErrorCodes.INTERNAL_ERROR)
 
-    def judge_again(self) -> None:
-        try:
-            self._check_still_allowed()
-        except Exception as error:
-            self._revoked = error if isinstance(error, Refusal) else Refusal(fault(error))
-            self._scope.cancel()
-
-    def _check_still_allowed(self) -> None:
+    def check_still_allowed(self) -> None:
         session = self._session
         request, decision, _ = self._judge()
         if self._outgoing:
@@ -88,10 +80,10 @@ class Exchange:
                     self._first_judge = self._session.judge
                     request, decision, carried = self._judge()
                     self._outgoing = Outgoing(self._session, self._client, self._entry, decision, carried)
-                    with self._scope:
+                    with self.scope:
                         await self._forward(request, self._outgoing)
-                    if self._revoked:
-                        raise self._revoked
+                    if self.revoked:
+                        raise self.revoked
             except AuditError:
                 message = "The audit log cannot be written, so nothing may leave. Its disk is full, or it is at its limit."
                 await self._refuse(deny(Reason.AUDIT_FAILED, message))
@@ -154,7 +146,7 @@ class Exchange:
         _, self._address, forwarder = self._upstreams.way_of(upstream)
         self._entry.set(address=self._address and str(self._address))
         if session.judge is not self._first_judge:  # it changed while we dialled
-            self._check_still_allowed()
+            self.check_still_allowed()
         head = outgoing.head(http2=upstream.peer.layer.multiplexed)
         if forwarder:
             requests.to_proxy_form(head, request, forwarder)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from keyless.cli import report, stdio
+from keyless.hostfiles import allow_many_descriptors
 from keyless.images.progress import Progress
 from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Process
 from keyless.sandbox.plan import Plan
@@ -70,7 +71,7 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
             signals.exit_code = TIMEOUT_CODE
             nursery.cancel_scope.cancel()
 
-    stdio.allow_many_descriptors()
+    allow_many_descriptors()
     sandbox = None
     try:
         async with (
@@ -87,7 +88,7 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
             nursery.cancel_scope.cancel()
     finally:
         if sandbox:
-            report.summarise(sandbox.session.log, sandbox.run_id, quiet=quiet)
+            report.summarise(sandbox.session.log, sandbox.run_id, plan.policy.path, quiet=quiet)
     return signals.exit_code
 
 

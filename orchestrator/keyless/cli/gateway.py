@@ -36,7 +36,8 @@ async def _serve(plan: "Plan", port: int, as_json: bool) -> None:
     import trio
 
     from keyless import registries, runs
-    from keyless.cli import report, stdio
+    from keyless.cli import report
+    from keyless.hostfiles import allow_many_descriptors
     from keyless.sandbox.reloading import reload_when_saved
     from keyless.wires.explicit import open_proxy
     from keyless.workspaces import acceptance
@@ -56,7 +57,7 @@ async def _serve(plan: "Plan", port: int, as_json: bool) -> None:
         await session.set_policy(await admitted(saved), plan.secret_variables)
         asked = saved
 
-    stdio.allow_many_descriptors()
+    allow_many_descriptors()
     run_id, policy = runs.new_run_id(), await admitted(plan.policy)
     await (vault := Vault()).load(policy.secrets.values(), plan.secret_variables)
     about = {"command": ["keyless", "gateway"], "partial": True, **about_policy(policy)}
@@ -75,4 +76,4 @@ async def _serve(plan: "Plan", port: int, as_json: bool) -> None:
             nursery.start_soon(reload_when_saved, lambda: asked, apply, [], log, say)
             await anext(signals)
             nursery.cancel_scope.cancel()
-    report.summarise(log, run_id, quiet=False)
+    report.summarise(log, run_id, asked.path, quiet=False)

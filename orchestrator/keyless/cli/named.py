@@ -1,6 +1,7 @@
 """`keyless up`, `exec`, `cp`, `ps`, `stop`, `rm` and `gc`."""
 
 import json
+import os
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -152,8 +153,9 @@ async def _running(name: str) -> "Remote":
     from keyless.named.remote import Remote
 
     remote = Remote((place := _known(name)).socket)
-    if not await remote.about():
-        _pass_on_messages(place)
+    about = await remote.about()
+    _pass_on_messages(place)
+    if not about:
         raise SandboxLost(f"{name} is not running: start it with `keyless up {name}`")
     return remote
 
@@ -162,7 +164,7 @@ def _pass_on_messages(place: Place) -> None:
     with suppress(FileNotFoundError):
         for line in place.messages.read_text(errors="replace").splitlines():
             say(line.removeprefix("keyless: "))
-        place.messages.unlink()
+        os.truncate(place.messages, 0)  # its owner may have it open
 
 
 def _side(text: str) -> tuple[str | None, str]:

@@ -1,16 +1,14 @@
 """`keyless policy`. None of these commands reads a secret or runs anything."""
 
-import fcntl
 import json
-import os
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from keyless import runs
+from keyless.advice.allowing import add_rule
 from keyless.advice.learn import Learner
 from keyless.advice.replay import changed_verdicts
 from keyless.advice.template import template
@@ -18,19 +16,16 @@ from keyless.cli import flags
 from keyless.cli.console import NO, Command, group
 from keyless.cli.log import Run
 from keyless.errors import UsageError
-from keyless.hostfiles import write_whole
+from keyless.library.options import make_plan
 from keyless.settings import configure
 from keyless.text import counted, printable, say
 from keyless.workspaces import acceptance
 from keyless_gateway.audit.reader import read_rows
 from keyless_policies import editing
-from keyless_policies.coverage import covers, overlap
 from keyless_policies.decide import Judge, Request
-from keyless_policies.load import load_policy
 from keyless_policies.model import Policy
 from keyless_policies.schema import PolicyDocument
 from keyless_policies.warnings import find_warnings
-from keyless_policies.yamlfile import read_file
 
 app = group("Write, check and question policy files.")
 
@@ -180,49 +175,8 @@ def allow(
         protocol=protocol,
         private=private,
     )
-    (rule,) = load_policy({"allow": [data]}).allow
-    with ExitStack() as stack:
-        _load(file)
-        stack.callback(os.close, folder := os.open(file.resolve().parent, os.O_RDONLY))
-        fcntl.flock(folder, fcntl.LOCK_EX)  # two at once would lose one's rule
-        before = _load(file, content := read_file(file, str(file)))
-        if there := next(
-            (
-                each
-                for each in before.allow
-                if covers(each, rule) and each.private >= private and each.protocol == rule.protocol
-            ),
-            None,
-        ):
-            return say(f"that is already allowed, by {there.origin}")
-        # The first allow rule for a host stops its secrets' own rules from allowing anything.
-        bindings = [each for secret in before.secrets.values() for each in secret.to]
-        kept = [
-            editing.data_of(each)
-            for each in bindings
-            if rule.protocol == "http"
-            and (rule.host.covers_hosts_of(each.host) or each.host.covers_hosts_of(rule.host))
-            and not covers(rule, each)
-            and not any(other.host.covers_hosts_of(each.host) for other in before.allow)
-        ]
-        _load(file, edited := editing.with_allowed(content, str(file), [*kept, data]))
-        _save(file, before, edited)
-    say(f"added to {file}: {', '.join(map(editing.inline, [*kept, data]))}")
-    if before.mode == "none":
-        say("nothing is allowed yet, as the mode is none")
-    for denial in (each for each in before.deny if overlap(each, rule)):
-        say(f"the deny rule at {denial.origin} still wins where it matches")
-
-
-def _save(file: Path, before: Policy, content: bytes) -> None:
-    settings = configure().settings
-    was_accepted = not acceptance.changes(before, settings)
-    try:
-        write_whole(file, content)
-    except OSError as error:
-        raise UsageError(f"cannot write {file}: {error.strerror}") from None
-    if was_accepted:
-        acceptance.accept(settings, file.absolute(), content)
+    for line in add_rule(file, data):
+        say(line)
 
 
 @app.command(cls=Command)
@@ -243,8 +197,6 @@ def accept(
     print("accepted")
 
 
-def _load(file: Path, content: bytes | None = None) -> Policy:
+def _load(file: Path) -> Policy:
     """With the rules of the agent that it names."""
-    from keyless.library.options import make_plan
-
-    return make_plan(file, {}, content=content).policy
+    return make_plan(file, {}).policy

@@ -1,7 +1,9 @@
 """What a run says on stderr as it ends."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from keyless.sandbox.command import Exit
 from keyless.text import counted, printable, say
@@ -21,7 +23,7 @@ def explain_ending(ending: Exit) -> None:
         say(f"{who} ran out of memory: raise --memory")
 
 
-def summarise(log: AuditLog, run_id: str, *, quiet: bool) -> None:
+def summarise(log: AuditLog, run_id: str, policy: Path | None, *, quiet: bool) -> None:
     if log.failures:
         say(
             f"the audit log {log.path} could not take {counted(log.failures, 'record')}. "
@@ -31,7 +33,11 @@ def summarise(log: AuditLog, run_id: str, *, quiet: bool) -> None:
     if quiet:
         return
     try:
-        lines = list(summary_lines(Summary().add_all(read_rows(log.path))))
+        lines = list(summary_lines(summary := Summary().add_all(read_rows(log.path))))
+        if policy and any(reason == "not_allowed" for _, reason in summary.refused):
+            lines.append(
+                f"to allow keyless policy allow {shlex.quote(str(policy))} HOST [--method M] [--path P]"
+            )
     except AuditError as error:
         lines = [str(error)]
     for line in [*lines, f"log      keyless log {run_id}"] if lines else ["no network traffic"]:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import select
 import termios
 import tty
@@ -23,12 +22,6 @@ def terminal_size() -> tuple[int, int] | None:
         return None
     columns, rows = os.get_terminal_size(1)
     return rows or 24, columns or 80
-
-
-def allow_many_descriptors() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 async def connect(process: Process, *, raw: bool) -> Exit:

@@ -12,7 +12,7 @@ from keyless import runs
 from keyless.cli import flags
 from keyless.cli.console import BAD_INPUT, ENGINE_FAILED, NO, JsonFlag, run_async
 from keyless.errors import UsageError
-from keyless.hostfiles import try_lock
+from keyless.hostfiles import allow_many_descriptors, try_lock
 from keyless.text import counted, printable, say
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ _SET_BY_THE_TASK = {
     "setup",
     "root",
     "cap",
+    "idle_timeout",
 }
 _FIDELITY = (
     "as in Harbor, trials have a writable root, the image's own user, Docker's default capabilities and 4096 "
@@ -121,7 +122,6 @@ def trial(
 async def _run(batch: "Batch", jobs: int, as_json: bool) -> int:
     import trio
 
-    from keyless.cli import stdio
     from keyless_gateway.errors import ungrouped
 
     code, planned = 0, len(batch.tasks) * batch.attempts
@@ -139,7 +139,7 @@ async def _run(batch: "Batch", jobs: int, as_json: bool) -> int:
         code = 128 + await anext(signals)
         nursery.cancel_scope.cancel()
 
-    stdio.allow_many_descriptors()
+    allow_many_descriptors()
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals, ungrouped():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_on_signal)

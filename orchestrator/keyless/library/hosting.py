@@ -1,9 +1,17 @@
 """Keeps something open on the background loop between a caller's calls."""
 
+import atexit
+import os
 from collections.abc import Awaitable, Callable
-from typing import cast
+from contextlib import suppress
+from typing import Any, cast
 
 import trio
+
+from keyless.library import portal
+
+_running: set["Hosted[Any]"] = set()
+os.register_at_fork(after_in_child=_running.clear)
 
 
 class Hosted[T]:
@@ -45,11 +53,30 @@ class Hosted[T]:
             self._value = value
             self._ready.set()
 
+        _running.add(self)
         try:
             with self._scope:
                 await self._serve(ready)
         except Exception as error:
             self._error = error
         finally:
+            _running.discard(self)
             self._ready.set()
             self._done.set()
+
+
+@atexit.register
+def _close_what_is_left() -> None:
+    """That seals their logs. If Python starts no more threads by now, the watchdog removes the containers."""
+
+    async def close(hosted: Hosted[Any]) -> None:
+        with suppress(Exception):
+            await hosted.close()
+
+    async def close_all() -> None:
+        async with trio.open_nursery() as nursery:
+            for hosted in list(_running):
+                nursery.start_soon(close, hosted)
+
+    if _running:
+        portal.call(close_all)

@@ -10,12 +10,15 @@ from functools import cache
 
 import trio
 
+from keyless.hostfiles import allow_many_descriptors
+
 _starting = threading.Lock()
 
 
 @cache
 def _loop(pid: int) -> trio.lowlevel.TrioToken:
     """One for each process, as a forked child has none of its parent's threads."""
+    allow_many_descriptors()
     ready: Future[trio.lowlevel.TrioToken] = Future()
 
     async def main() -> None:

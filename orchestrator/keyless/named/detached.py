@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import trio
 
+from keyless.hostfiles import allow_many_descriptors
 from keyless.images.progress import Progress
 from keyless.named import owner
 from keyless.named.records import Place
@@ -77,4 +78,5 @@ async def _main(plan: Plan, quiet: bool) -> None:
 
 
 if __name__ == "__main__":
+    allow_many_descriptors()
     trio.run(_main, *pickle.load(sys.stdin.buffer))

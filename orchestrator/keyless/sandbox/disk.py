@@ -36,14 +36,15 @@ async def enforce(container: Container, mounted: Sequence[Path]) -> None:
     """Measuring is slow, so it waits until the disks have lost as much space as the budget has left."""
     engine, limit = container.engine, container.disk_budget
     visible = _engine_folder(engine)
-    folders, left, looked = [*visible, *mounted], limit, trio.current_time()
+    folders, left, next_look = [*visible, *mounted], limit, trio.current_time() + _BLIND_SECONDS
     free = _free(folders)
     while True:
         await trio.sleep(_LOOK_SECONDS)
         before, free = free, _free(folders)
         left -= max([0, *(then - now for then, now in zip(before, free, strict=False))])
-        if left < 0 or (not visible and trio.current_time() > looked + _BLIND_SECONDS):
-            used, looked = await _measure(container), trio.current_time()
+        if left < 0 or (not visible and trio.current_time() > next_look):
+            began, used = trio.current_time(), await _measure(container)
+            next_look = began + max(_BLIND_SECONDS, 20 * (trio.current_time() - began))
             if used > limit:
                 why = f"the sandbox was stopped, having written {size(used)}, over its budget: raise --disk"
                 return await container.stop(why)

@@ -115,7 +115,7 @@ def _furniture(
 
 async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:
     plan = sandbox.plan
-    await sandbox.mounts.check_guards(sandbox.files)
+    await sandbox.mounts.guards.verify(sandbox.files)
     if plan.settings.copy_in and (not plan.volume or plan.volume.is_new):
         await sandbox.copy_in(f"{plan.settings.copy_in}/.", WORKSPACE)
     for script in plan.settings.setup:

@@ -31,6 +31,7 @@ class Copier:
         self._user = user
         self._closed = [private.real(path) for path in private.own_files(plan)]
         self._sent: dict[Path, str] = {}
+        self._sent_bytes = 0
         self._started_ns = time.time_ns()
 
     async def copy_in(self, source: str, destination: str) -> None:
@@ -48,6 +49,7 @@ class Copier:
         packer = Packer(self._session.vault, self._user, self._closed, self._sources(), sent=self._sent)
         with self._lost_told():
             await self._machine.put_archive(folder, packer.pack(top, name))
+        self._sent_bytes += packer.total
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
         settings, machine, target = self._plan.settings, self._machine, private.real(Path(destination))
@@ -67,7 +69,7 @@ class Copier:
             raise WorkspaceError(f"cannot create {folder}: {error.strerror}") from None
         unpacker = Unpacker(
             folder,
-            machine.disk_budget or sys.maxsize,
+            machine.disk_budget + self._sent_bytes if machine.disk_budget else sys.maxsize,
             self._session.vault.redactor,
             self._closed,
             self._sources(),

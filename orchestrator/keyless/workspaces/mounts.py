@@ -2,7 +2,6 @@
 
 import os
 import stat
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, suppress
@@ -10,23 +9,19 @@ from pathlib import Path, PurePosixPath
 
 import trio
 
-import keyless_certs
-import keyless_gateway
-import keyless_policies
 from keyless.engines.engine import Engine
 from keyless.errors import EngineError, WorkspaceError
 from keyless.hostfiles import is_within
-from keyless.sandbox.files import Files
 from keyless.sandbox.furnishing import HOME, ROOT, User
 from keyless.sandbox.helper import Helper
 from keyless.sandbox.plan import Plan
 from keyless.workspaces import private
+from keyless.workspaces.guards import Guards
 from keyless_gateway.secrets.vault import Vault
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE, Mount
 
 _NOT_SEARCHED = {"node_modules", "site-packages", "objects"}
-_MOST_REPOSITORIES = 100
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _FURNISHED = (
     HOME,
@@ -43,8 +38,8 @@ class Mounts:
         self._plan = plan
         self._warn = warn
         self._mounts = [_checked(mount) for mount in plan.settings.mount]
-        self._guards: dict[Mount, int] = {}  # mounts within those, and the inode that each must have
-        self._is_verifiable = self._root_is_the_user = False
+        self.guards = Guards(self._mounts, warn)
+        self._root_is_the_user = False
         self.writable = [mount.source for mount in self._mounts if not mount.read_only]
         self._check_targets()
         is_local = plan.settings.backend == "unsafe-local"
@@ -62,10 +57,9 @@ class Mounts:
             for path, status in _walk(mount.source):
                 _check_file(mount, path, status, vault)
                 if path.name == ".git" and not mount.read_only:
-                    self._guard_repository(mount, path)
-            for code in _own_code():
-                if not mount.read_only and mount.source in code.parents:
-                    self._guard(mount, code)
+                    self.guards.protect_repository(mount, path)
+            if not mount.read_only:
+                self.guards.protect_own_code(mount)
 
     def refuse_sources(self, policy: Policy) -> None:
         for mount in self._mounts:
@@ -79,7 +73,7 @@ class Mounts:
             raise WorkspaceError(
                 "a remote engine cannot mount this machine's folders: use --copy and --copy-out"
             )
-        self._is_verifiable, self._root_is_the_user = engine.is_local, engine.is_rootless
+        self.guards.are_verifiable, self._root_is_the_user = engine.is_local, engine.is_rootless
         if not (self._mounts and engine.is_rootless) or self.user == ROOT:
             return ""
         if not engine.is_podman:
@@ -89,7 +83,7 @@ class Mounts:
         return "keep-id"
 
     def for_engine(self) -> list[dict[str, object]]:
-        binds = [_bind(mount) for mount in (*self._mounts, *self._guards)]
+        binds = [_bind(mount) for mount in (*self._mounts, *self.guards.mounts)]
         return [self._volume(), *binds] if self._has_volume() else binds
 
     def own_folders(self) -> list[str]:
@@ -117,14 +111,6 @@ class Mounts:
         for mount in () if self._root_is_the_user else self._mounts:
             if self.user == ROOT and not mount.read_only and (owner := _owner_of(mount.source)).uid:
                 stack.push_async_callback(hand_back, mount, owner, time.time() - 1)
-
-    async def check_guards(self, files: Files) -> None:
-        """Another sandbox could have swapped a guarded path for a link, which the engine would follow."""
-        if self._guards and self._is_verifiable:
-            script = 'for path; do set -- $(ls -di "$path"); echo "$1"; done'
-            inodes = await files.run(script, *(guard.target for guard in self._guards))
-            if inodes.split() != [b"%d" % inode for inode in self._guards.values()]:
-                raise WorkspaceError("a mounted repository changed while the sandbox started: try again")
 
     def _has_volume(self) -> bool:
         return bool(self._plan.volume) and WORKSPACE in self.own_folders()
@@ -161,34 +147,6 @@ class Mounts:
                 )
         return User(user.uid, user.gid or User().gid)
 
-    def _guard_repository(self, mount: Mount, git: Path) -> None:
-        """Git on the host runs what these name."""
-        if git.is_symlink() or git.is_file():
-            return self._guard(mount, git)
-        if len(self._guards) > 4 * _MOST_REPOSITORIES:
-            raise _refusal(mount, f"it holds over {_MOST_REPOSITORIES} repositories. Mount fewer of them")
-        modules = [root for root, _, names in (git / "modules").walk() if {"HEAD", "config"} <= {*names}]
-        for folder in (git, *modules):
-            if not os.path.lexists(hooks := folder / "hooks"):
-                with suppress(OSError):
-                    hooks.mkdir()
-                    os.chown(hooks, folder.stat().st_uid, folder.stat().st_gid, follow_symlinks=False)
-            self._guard(mount, folder, read_only=False)  # a mount point cannot be renamed
-            self._guard(mount, hooks)
-            self._guard(mount, folder / "config")
-
-    def _guard(self, mount: Mount, path: Path, *, read_only: bool = True) -> None:
-        if path.is_symlink():
-            self._warn(f"{path} is a link, so the sandbox can change what it leads to")
-        elif path.exists():
-            target = str(PurePosixPath(mount.target, path.relative_to(mount.source)))
-            hidden = any(
-                PurePosixPath(target).is_relative_to(other.target) and len(other.target) > len(mount.target)
-                for other in self._mounts
-            )
-            if not hidden:
-                self._guards[Mount(source=path, target=target, read_only=read_only)] = path.lstat().st_ino
-
 
 def _checked(mount: Mount) -> Mount:
     source, target = private.real(mount.source), PurePosixPath(mount.target)
@@ -222,15 +180,6 @@ def _check_file(mount: Mount, path: Path, status: os.stat_result, vault: Vault) 
     if _NOT_SEARCHED.isdisjoint(path.parts[len(mount.source.parts) :]):
         for name in private.values_in(path, vault):
             raise _refusal(mount, f"{path} holds the real value of {name}. Move that file, or use --copy")
-
-
-def _own_code() -> list[Path]:
-    """What the next run of keyless executes, with the real keys at hand."""
-    packages = [
-        Path(each.__file__ or "").parent for each in (keyless_certs, keyless_gateway, keyless_policies)
-    ]
-    folders = {*map(private.real, (Path(sys.prefix), Path(__file__).parents[1], *packages))}
-    return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
 
 
 def _owner_of(path: Path) -> User:

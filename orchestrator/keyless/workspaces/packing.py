@@ -27,6 +27,8 @@ class Packer:
     mode: Callable[[int, Path], int] = lambda mode, path: mode & 0o777
     sent: dict[Path, str] = field(default_factory=dict)  # the digest of what the sandbox got for each file
 
+    total: int = 0
+
     def pack(self, top: Path, name: str) -> Iterator[bytes]:
         """A tar archive of a file or folder. With no name, it holds only the folder's content."""
         pending = [(top, PurePosixPath(name))]
@@ -77,7 +79,7 @@ class Packer:
         if written != entry.size:
             raise WorkspaceError(f"{path} changed while it was being copied: try again")
         yield bytes(-entry.size % tarfile.BLOCKSIZE)
-        self.sent[path] = digest.hexdigest()
+        self.sent[path], self.total = digest.hexdigest(), self.total + written
 
     def _streamed(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         scrubber = StreamScrubber(self.vault.redactor, keep_length=True)

@@ -1,0 +1,70 @@
+"""Adds one rule to a policy file, so that exactly that much more is allowed."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from keyless.errors import UsageError
+from keyless.hostfiles import write_whole
+from keyless.library.options import make_plan
+from keyless.workspaces import acceptance
+from keyless_policies.coverage import covers, overlap
+from keyless_policies.editing import RuleData, data_of, inline, with_allowed
+from keyless_policies.load import load_policy
+from keyless_policies.model import Policy, Rule
+from keyless_policies.yamlfile import read_file
+
+
+def add_rule(file: Path, data: RuleData) -> list[str]:
+    """Returns what to tell the user."""
+    (rule,) = load_policy({"allow": [data]}).allow
+    with _one_at_a_time(file):
+        plan = make_plan(file, {}, content=(content := read_file(file, str(file))))
+        before = plan.policy
+        for other in before.allow:
+            if covers(other, rule) and other.private >= rule.private and other.protocol == rule.protocol:
+                return [f"that is already allowed, by {other.origin}"]
+        added = [*map(data_of, _displaced(before, rule)), data]
+        make_plan(file, {}, content=(edited := with_allowed(content, str(file), added)))
+        was_accepted = not acceptance.changes(before, plan.settings)
+        write_whole(file, edited)
+        if was_accepted:
+            acceptance.accept(plan.settings, file.absolute(), edited)
+    return [
+        f"added to {file}: {', '.join(map(inline, added))}",
+        *(["nothing is allowed yet, as the mode is none"] if before.mode == "none" else []),
+        *(
+            f"the deny rule at {each.origin} still wins where it matches"
+            for each in before.deny
+            if overlap(each, rule)
+        ),
+    ]
+
+
+def _displaced(policy: Policy, rule: Rule) -> list[Rule]:
+    """The first allow rule for a host stops its secrets' own rules from allowing anything."""
+    named = [each for each in policy.allow if each.protocol == "http"]
+    return [
+        binding
+        for secret in policy.secrets.values()
+        for binding in secret.to
+        if rule.protocol == "http"
+        and (rule.host.covers_hosts_of(binding.host) or binding.host.covers_hosts_of(rule.host))
+        and not covers(rule, binding)
+        and not any(other.host.covers_hosts_of(binding.host) for other in named)
+    ]
+
+
+@contextmanager
+def _one_at_a_time(file: Path) -> Iterator[None]:
+    try:
+        folder = os.open(file.resolve().parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise UsageError(f"cannot write {file}: {error.strerror}") from None

@@ -1,0 +1,236 @@
+"""Turns the sections of policy files into the values of the model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from keyless_policies import yamlfile
+from keyless_policies.addresses import Scope, scope_of
+from keyless_policies.errors import PolicyError
+from keyless_policies.hosts import HostPattern, as_address, parse_authority
+from keyless_policies.model import (
+    CREDENTIAL_HEADERS,
+    CommandSource,
+    DotenvSource,
+    EnvSource,
+    Expectation,
+    FileSource,
+    Input,
+    IssuedSource,
+    Limit,
+    Registry,
+    Route,
+    Rule,
+    Secret,
+    Setting,
+    Source,
+    Upstream,
+)
+from keyless_policies.paths import PathPattern
+from keyless_policies.schema import (
+    AllowSection,
+    CaptureSection,
+    DenySection,
+    PolicyDocument,
+    SecretSection,
+    SourceSection,
+)
+from keyless_policies.values import Section
+
+
+@dataclass(frozen=True)
+class Part:
+    document: PolicyDocument
+    source: yamlfile.Source
+    folder: Path
+    inputs: tuple[Input, ...] = ()
+
+    def resolve(self, path: str) -> Path:
+        return self.folder / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
+
+
+def options_of(top: Part) -> dict[str, Setting]:
+    if top.document.sandbox.backend == "unsafe-local":
+        problem = "a policy cannot turn the sandbox off: pass --backend unsafe-local yourself"
+        raise top.source.error(("sandbox", "backend"), problem)
+    options = top.document.sandbox.model_dump(exclude_unset=True, by_alias=True)
+    return {name: Setting(value, top.source.origin("sandbox", name)) for name, value in options.items()}
+
+
+def rules_of(part: Part, sections: Sequence[AllowSection | DenySection], *location: str) -> list[Rule]:
+    rules = []
+    for index, section in enumerate(sections):
+        rule = Rule(
+            HostPattern.parse(section.host),
+            part.source.origin(*location, index),
+            frozenset(section.methods) or None,
+            tuple(map(PathPattern.parse, section.paths)) or None,
+        )
+        if isinstance(section, DenySection):
+            every_port = HostPattern.parse(section.host, default_ports=None)
+            rules.append(replace(rule, host=every_port, status=section.status, quiet=section.quiet))
+        else:
+            if section.protocol != "http" and location[0] == "secrets":
+                problem = f"a secret cannot be bound to `protocol: {section.protocol}`, which the gateway does not read"
+                raise part.source.error((*location, index), problem)
+            host = (
+                HostPattern.parse(section.host, frozenset({443})) if section.protocol == "tls" else rule.host
+            )
+            limit = Limit(section.limit.per_minute, section.limit.total) if section.limit else None
+            follow = frozenset(section.follow)
+            rules.append(
+                replace(
+                    rule,
+                    host=host,
+                    private=section.private,
+                    follow=follow,
+                    protocol=section.protocol,
+                    limit=limit,
+                )
+            )
+    return rules
+
+
+def _as_written(part: Part, section: Section) -> dict[str, Any]:
+    """With whole paths, so that it can stand in another file."""
+    data = section.model_dump(mode="json", exclude_unset=True, by_alias=True, exclude={"to"})
+    for holder in (data, data.get("from") or {}):
+        holder |= {key: str(part.resolve(holder[key])) for key in ("ca", "file", "dotenv") if holder.get(key)}
+    return data
+
+
+def tests_of(part: Part) -> list[Expectation]:
+    return [
+        Expectation(
+            test.request,
+            test.expect,
+            None if test.secrets is None else frozenset(test.secrets),
+            test.phase,
+            part.source.origin("tests", index),
+        )
+        for index, test in enumerate(part.document.tests)
+    ]
+
+
+def registries_of(part: Part) -> list[Registry]:
+    return [
+        Registry(
+            section.client,
+            part.source.origin("registries", index),
+            frozenset(section.methods),
+            tuple(section.paths),
+            frozenset(section.follow),
+        )
+        for index, section in enumerate(part.document.registries)
+    ]
+
+
+def secrets_of(own: list[Part], used: list[Part]) -> dict[str, Secret]:
+    secrets: dict[str, Secret] = {}
+    for part in [*used, *own]:
+        for name, section in part.document.secrets.items():
+            earlier = secrets.get(name)
+            if earlier and part is own[0] and section.model_fields_set == {"source"}:
+                secrets[name] = replace(
+                    earlier,
+                    source=_source(part, name, section.source),
+                    as_written={**earlier.as_written, **_as_written(part, section)},
+                )
+            elif earlier:
+                problem = f"{name} is already defined at {earlier.origin}: remove one of the two"
+                raise part.source.error(("secrets", name), problem)
+            else:
+                secrets[name] = _secret(part, name, section)
+                if section.capture:
+                    secrets[f"{name}.tokens"] = _issued(part, secrets[name], section.capture)
+    if len(signers := [secret for secret in secrets.values() if "AWS_ACCESS_KEY_ID" in secret.variables]) > 1:
+        raise PolicyError(f"{signers[1].origin}: {signers[0].name} already sets the AWS variables: keep one")
+    return secrets
+
+
+def _issued(part: Part, parent: Secret, section: CaptureSection) -> Secret:
+    has_places = "places" in section.model_fields_set
+    return replace(
+        parent,
+        name=f"{parent.name}.tokens",
+        source=IssuedSource(parent.name, frozenset(section.fields), not has_places),
+        to=tuple(rules_of(part, section.to, "secrets", parent.name, "capture", "to")),
+        places=frozenset(section.places) if has_places else parent.places | {"header"},
+        prefix=None,
+        scrub=True,
+    )
+
+
+def _secret(part: Part, name: str, section: SecretSection) -> Secret:
+    if not section.to:
+        problem = f"{name} has no `to`: name the hosts that may see it, as in `to: [api.example.com]`"
+        raise part.source.error(("secrets", name), problem)
+    return Secret(
+        name,
+        _source(part, name, section.source),
+        tuple(rules_of(part, section.to, "secrets", name, "to")),
+        part.source.origin("secrets", name),
+        headers=CREDENTIAL_HEADERS.union(section.headers),
+        places=frozenset(section.places),
+        signs=section.type == "aws-sigv4",
+        prefix=section.prefix,
+        exclusive=section.exclusive,
+        scrub=section.scrub,
+        as_written=_as_written(part, section),
+        phases=frozenset(section.phases) or None,
+    )
+
+
+def _source(part: Part, name: str, section: SourceSection | None) -> Source:
+    if section is None:
+        return EnvSource(name)
+    if section.file:
+        return FileSource(part.resolve(section.file))
+    if section.dotenv:
+        return DotenvSource(part.resolve(section.dotenv), section.key or name)
+    if section.command:
+        return CommandSource(tuple(section.command), part.folder, section.ttl)
+    return EnvSource(section.env or name)
+
+
+def upstream_of(top: Part, authorities: str | None) -> Upstream:
+    section = top.document.upstream
+    exceptions = None if section.no_proxy is None else tuple(section.no_proxy)
+    return Upstream(_routes(top), authorities, section.proxy, exceptions, _as_written(top, section))
+
+
+def _routes(top: Part) -> tuple[Route, ...]:
+    routes = []
+    for pattern, target in top.document.upstream.connect_to.items():
+        try:
+            host, port = parse_authority(target)
+            if (address := as_address(host)) is None:
+                raise ValueError(f"{host} is a name, and connect_to looks nothing up: write an IP address")
+            if scope_of(address) is Scope.FORBIDDEN:
+                raise ValueError(f"{host} is a link-local or cloud metadata address, which never opens")
+        except ValueError as error:
+            raise top.source.error(("upstream", "connect_to", pattern), str(error)) from None
+        routes.append(Route(HostPattern.parse(pattern, default_ports=None), address, port))
+    return tuple(sorted(routes, key=lambda r: (r.host.below, -len(r.host.name or ""), r.host.ports is None)))
+
+
+def authorities_of(top: Part) -> tuple[str | None, list[Input]]:
+    name = top.document.upstream.ca
+    if not name:
+        return None, []
+    try:
+        content = yamlfile.read_file(top.resolve(name), name)
+        certificates = x509.load_pem_x509_certificates(content)
+    except PolicyError as error:
+        raise top.source.error(("upstream", "ca"), str(error)) from None
+    except ValueError:
+        problem = f"{name} holds no PEM certificate: convert it with `openssl x509 -inform der`"
+        raise top.source.error(("upstream", "ca"), problem) from None
+    # Written out again, so that a private key in the same file goes no further.
+    pem = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates).decode()
+    return pem, [Input.of(top.resolve(name), content)]
