@@ -58,6 +58,7 @@ print(log.error or log.results.scores[0].metrics["accuracy"].value)
 """
 
 
+@pytest.mark.once
 def test_an_evaluation_finds_the_sandbox_by_its_entry_point(api, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     (tmp_path / "task.py").write_text(TASK)

@@ -160,6 +160,7 @@ def test_an_idle_sandbox_stops_and_a_busy_one_does_not(engine):
             box.exec("true")
 
 
+@pytest.mark.once
 def test_a_thousand_execs_leave_descriptors_and_memory_flat(box, record_property):
     def measure(execs):
         with ThreadPoolExecutor(3) as pool:

@@ -213,6 +213,7 @@ def test_tasks_run_on_the_host_for_debugging(out):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.once
 def test_fifty_trials_survive_an_interrupt_and_leave_nothing(tmp_path, out, engine, monkeypatch):
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))

@@ -32,7 +32,7 @@ def files(api, tmp_path):
     (folder / "uploaded").unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("version", ["--http1.1", "--http2"])
+@pytest.mark.parametrize("version", ["--http1.1", pytest.param("--http2", marks=pytest.mark.once)])
 def test_a_gigabyte_goes_down_and_up(background, files, version, record_property):
     owner = background(f"""echo ready
         {CURL} {version} https://{HOST}/large | wc -c
@@ -44,7 +44,7 @@ def test_a_gigabyte_goes_down_and_up(background, files, version, record_property
     assert [(row["sent"], row["received"]) for row in last_rows()] == [(0, 10**9), (10**9, 0)]
 
 
-@pytest.mark.parametrize("version", ["--http1.1", "--http2"])
+@pytest.mark.parametrize("version", ["--http1.1", pytest.param("--http2", marks=pytest.mark.once)])
 def test_a_stalled_reader_stalls_its_upstream(background, files, version, record_property):
     def served():
         return int(files.exec_run(["sh", "-c", "cat /proc/$(pgrep nginx)/io"]).output.split()[1])

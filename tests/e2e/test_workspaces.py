@@ -108,6 +108,7 @@ def test_a_folder_that_would_undo_a_promise_is_not_mounted(danger, project, monk
 
 @pytest.mark.parametrize("way", ["--mount", "--copy-out"])
 @pytest.mark.parametrize("changed", ["p.yaml", "used.yaml", "token.sh"])
+@pytest.mark.once
 def test_a_policy_that_a_sandbox_changed_needs_accepting(project, changed, way):
     (project / "p.yaml").write_text(
         "use: ./used.yaml\nsecrets: {K: {to: a.test, from: {command: [sh, token.sh]}}}\n"

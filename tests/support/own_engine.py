@@ -69,7 +69,8 @@ def own_engine(*flags):
                 os.kill(pid, signal.SIGKILL)
 
     try:
-        with closing(docker.from_env(environment=env)) as client:
+        with closing(docker.from_env(environment=env, version="1.41")) as client:
+            client.api.trust_env = False
             yield SimpleNamespace(env=env, kill=kill, api=client.api, image=_lend_images(client.api))
     finally:
         process.terminate()

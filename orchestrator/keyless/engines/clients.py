@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import docker
+from docker.constants import DEFAULT_DOCKER_API_VERSION
 from docker.context import ContextAPI
 from docker.errors import DockerException
 from docker.utils import kwargs_from_env
@@ -59,7 +60,12 @@ def open_client(backend: str, runtime: str | None = None) -> tuple[Any, str]:
         address = options.get("base_url") or "unix:///var/run/docker.sock"
         if address.startswith("ssh://"):
             options = {"base_url": _over_ssh(address, backend, os.getpid())}
-        api = docker.APIClient(**options, version="auto", timeout=_CALL_SECONDS, max_pool_size=THREADS)
+        api = docker.APIClient(
+            **options, version=DEFAULT_DOCKER_API_VERSION, timeout=_CALL_SECONDS, max_pool_size=THREADS
+        )
+        # A company's proxy is not the way to the engine, nor its CA the engine's. So this comes before any request.
+        api.trust_env = False
+        api._version = api.version(api_version=False)["ApiVersion"]  # type: ignore[attr-defined]
     except (DockerException, OSError) as error:
         if "Permission denied" in str(error):
             fix = "add yourself to the docker group (`sudo usermod -aG docker $USER`) and log in again"
@@ -75,7 +81,6 @@ def open_client(backend: str, runtime: str | None = None) -> tuple[Any, str]:
             else ""
         )
         raise EngineError(f"no container engine answers: {fix}{other}") from error
-    api.trust_env = False  # a company proxy is not the way to the engine
     # The SDK keeps a pool for each URL, so every container and exec would leave connections open.
     if adapter := getattr(api, "_custom_adapter", None):
         pool_for = adapter.get_connection
