@@ -57,10 +57,10 @@ async def _engine(plan: "Plan") -> str:
 
     with closing(await Engine.connect(plan.settings.backend)) as engine:
         kind = ("rootless " if engine.is_rootless else "") + ("Podman" if engine.is_podman else "Docker")
-        slow = ". Its storage driver is vfs, which copies the image at every start: switch to overlay"
-        return f"{kind} {engine.info['ServerVersion']} at {engine.address}" + slow * (
-            engine.info["Driver"] == "vfs"
-        )
+        found = f"{kind} {engine.info['ServerVersion']} at {engine.address}"
+        if engine.info["Driver"] == "vfs":
+            found += ". Its storage driver is vfs, which copies the image at every start: switch to overlay"
+        return found
 
 
 async def _memory(plan: "Plan") -> str:
