@@ -17,6 +17,7 @@ from itertools import count
 from pathlib import Path
 
 import docker
+import pytest
 
 from benchmarks.unruly import unruly_upstream
 from keyless import KeylessError, Sandbox, SandboxLost
@@ -117,11 +118,12 @@ class Soak:
         assert box.audit_log.stat().st_size < LOG_SIZE + 1024**2
 
     def kill_sidecars(self):
-        for wire in ("handover", "relay"):
-            with self.sandbox(wire=wire) as box:
-                self.engine.kill(f"keyless-{box.id}-net")
-                with suppress(SandboxLost):
-                    assert self.run(box, f"{CURL} -f {self.url('echo')}").exit_code == 0 or wire == "relay"
+        with self.sandbox(wire="handover") as box:  # the gateway has the sockets, so nothing changes
+            self.engine.kill(f"keyless-{box.id}-net")
+            assert self.run(box, f"{CURL} -f {self.url('echo')}").exit_code == 0
+        with self.sandbox(wire="relay") as box, pytest.raises(SandboxLost, match="network's container"):
+            self.engine.kill(f"keyless-{box.id}-net")
+            self.run(box, f"{CURL} -f {self.url('echo')} || sleep 60")
 
     def kill_owner(self):
         with self._owner() as owner:
@@ -217,6 +219,9 @@ def run_faults(soak, seconds):
         *([soak.kill_engine] if os.getuid() == 0 else []),
     ]
     deadline, memory, stop = time.monotonic() + seconds, [], threading.Event()
+    with soak.sandbox() as box:  # what is opened once for each process is no leak
+        soak.run(box, f"{CURL} -f {soak.url('echo')}")
+    descriptors_before = descriptors()
     with ExitStack() as stack:
         boxes = [
             stack.enter_context(soak.sandbox(wire=("handover", "relay")[number % 2]))
@@ -242,6 +247,7 @@ def run_faults(soak, seconds):
     for each in working:
         each.result()
     assert memory[-1] < memory[0] + 25, memory
+    assert descriptors() <= descriptors_before + 2, (descriptors_before, descriptors())
 
 
 def main():

@@ -17,13 +17,13 @@ def fuzz(name, seconds):
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(SEEDS[TARGETS[name]]):
             Path(corpus, str(number)).write_bytes(seed)
-        kept = Path(__file__).with_name("found") / f"{name}-"
+        (found := Path(__file__).with_name("found")).mkdir(exist_ok=True)
         options = [
             f"-max_total_time={seconds}",
             "-seed=1",
             "-max_len=2000",
             "-timeout=10",
-            f"-artifact_prefix={kept}",
+            f"-artifact_prefix={found}/{name}-",
         ]
         done = subprocess.run(
             [sys.executable, "-m", __spec__.name, "--one", name, corpus, *options],
