@@ -60,11 +60,9 @@ def own_engine(*flags):
     def kill():
         """As a crash would. What it leaves running is ended too, so that the test leaves nothing."""
         ours = [each["Id"] for each in client.api.containers()]
-        pids = [client.api.inspect_container(each)["State"]["Pid"] for each in ours]
-        shims = [int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) for pid in pids]
         process.kill()
         process.wait()
-        for pid in (*pids, *shims):
+        for pid in _processes_of(ours):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -82,6 +80,15 @@ def own_engine(*flags):
             subprocess.run(["umount", "--lazy", point], check=False)
         with suppress(OSError):
             shutil.rmtree(folder)
+
+
+def _processes_of(containers):
+    """Those in a container's cgroup, and its shim, which has the container's id as an argument."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            marks = (process / "cgroup").read_bytes() + (process / "cmdline").read_bytes()
+            if any(each.encode() in marks for each in containers):
+                yield int(process.name)
 
 
 def _lend_images(api):
