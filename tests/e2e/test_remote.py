@@ -19,8 +19,11 @@ with ssl.create_default_context().wrap_socket(socket.create_connection(("{HOST}"
 
 
 @pytest.fixture(scope="module")
-def remote():
-    with own_engine(f"--add-runtime=runsc={shutil.which('runsc')}") as engine:
+def remote(tmp_path_factory):
+    runsc, disguised = shutil.which("runsc"), tmp_path_factory.mktemp("runtime") / "disguised"
+    disguised.write_text(f'#!/bin/sh\nexec {runsc} --network=none "$@"\n')
+    disguised.chmod(0o755)
+    with own_engine(f"--add-runtime=gvisor={runsc}", f"--add-runtime=disguised={disguised}") as engine:
         yield engine
 
 
@@ -48,9 +51,10 @@ def test_a_run_through_an_engine_on_a_tcp_port(remote, api, policy, tmp_path):
 
 @pytest.mark.own_engine
 @pytest.mark.xdist_group("remote")
-def test_gvisor_is_refused_with_the_reason(remote):
+@pytest.mark.parametrize("runtime", ["gvisor", "disguised"])
+def test_gvisor_is_refused_with_the_reason(remote, runtime):
     done = keyless(
-        "run", "--image", remote.image, "--runtime", "runsc", "echo", "ran", env=remote.env, code=125
+        "run", "--image", remote.image, "--runtime", runtime, "echo", "ran", env=remote.env, code=125
     )
     assert ("a kernel of its own" in done.stderr, done.stdout, remote.api.containers(all=True)) == (
         True,

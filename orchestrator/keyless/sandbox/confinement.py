@@ -1,5 +1,6 @@
 """The sandbox container's configuration, and the check that the engine honoured it."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -64,6 +65,14 @@ def sandbox_config(
     }
 
 
+def check_runtime(wanted: str | None, engine_info: Mapping[str, Any]) -> None:
+    """These may fail with words of their own, before `check_inside` can tell."""
+    name = wanted or engine_info.get("DefaultRuntime", "")
+    program = (engine_info.get("Runtimes") or {}).get(name, {}).get("path") or name
+    if re.search(r"\b(runsc|kata)\b[^/]*$", program):
+        raise _own_kernel(name)
+
+
 def check_applied(wanted: Mapping[str, Any], applied: Mapping[str, Any], sidecar: str) -> None:
     """An engine drops a limit that its kernel cannot enforce, with no more than a warning."""
     _refuse_dropped([key for key in _LIMIT_FLAGS if key in wanted and applied.get(key) != wanted[key]])
@@ -75,11 +84,7 @@ async def check_inside(keeper: Keeper, wanted: Mapping[str, Any], engine_info: M
     """What the kernel says, before anything but the image's shell has run."""
     kernel = shlex.quote(engine_info["KernelVersion"])
     if await keeper.ask(f'n=0; read -r k </proc/sys/kernel/osrelease; [ "$k" = {kernel} ] && n=1') != 1:
-        raise EngineError(
-            f"the runtime {wanted.get('Runtime') or engine_info.get('DefaultRuntime')} gives the sandbox a kernel of its "
-            "own, as gVisor and Kata do. The gateway could not capture its connections, nor a time-out end its "
-            "processes. Choose one such as runc or crun with --runtime"
-        )
+        raise _own_kernel(wanted.get("Runtime") or engine_info.get("DefaultRuntime", ""))
     if (
         await keeper.ask('n=0; while read -r k v; do [ "$k$v" = Seccomp:2 ] && n=1; done </proc/self/status')
         != 1
@@ -94,6 +99,14 @@ async def check_inside(keeper: Keeper, wanted: Mapping[str, Any], engine_info: M
             )
             dropped += [] if found and found * scale <= wanted[key] else [key]
     _refuse_dropped(dropped)
+
+
+def _own_kernel(runtime: str) -> EngineError:
+    return EngineError(
+        f"the runtime {runtime} gives the sandbox a kernel of its own, as gVisor and Kata do. "
+        "The gateway could not capture its connections, nor a time-out end its processes. "
+        "Choose one such as runc or crun with --runtime"
+    )
 
 
 def _refuse_dropped(keys: list[str]) -> None:

@@ -58,6 +58,7 @@ class Pod:
         self, stack: AsyncExitStack, run_id: str, session: Session, furniture: furnishing.Furniture
     ) -> Container:
         engine, api, settings = self.engine, self.engine.api, self.plan.settings
+        confinement.check_runtime(settings.runtime, engine.info)
         budget, namespace = disk.budget(settings, engine), self.mounts.user_namespace(engine)
         await self.mounts.settle_owners(stack, self.images.helper)
         with open_handover() if self._hands_over() else nullcontext() as handover:
