@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +24,9 @@ _START = 'export PATH=$PATH:/usr/sbin:/sbin LISTEN_FDS=1 LISTEN_PID=$$; exec 3<&
 @contextmanager
 def own_engine(*flags):
     """Yields the variables that reach it, a way to kill it, a client, and an image that it has."""
-    folder, certificate = Path(tempfile.mkdtemp(prefix="engine-", dir="/tmp")), CA.issue_cert("127.0.0.1")
+    # Its name is containerd's namespace too, which refuses some that tempfile makes.
+    (folder := Path(f"/tmp/engine-{os.urandom(4).hex()}")).mkdir(mode=0o700)
+    certificate = CA.issue_cert("127.0.0.1")
     for name, blob in {
         "ca": CA.cert_pem,
         "cert": certificate.cert_chain_pems[0],
