@@ -67,6 +67,10 @@ def test_seccomp_refuses_what_dockers_own_profile_does():
     assert keyless("run", "--root", "python3", "-c", CALLS).stdout == "1\n"
 
 
+def test_no_core_dump_can_be_turned_on(box):
+    assert box.exec("ulimit -H -c").stdout == b"0\n"
+
+
 def test_the_engines_own_proxy_variables_stay_out(monkeypatch, engine):
     if IS_PODMAN:
         address = f"unix://{private_folder()}/test-{os.getpid()}.sock"

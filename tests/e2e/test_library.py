@@ -51,6 +51,12 @@ def test_a_background_child_lives_on_and_orphans_are_reaped(box):
     assert b"Z" not in box.exec("ps -o stat= --ppid 1").stdout
 
 
+def test_input_that_is_left_unread_costs_no_output(box):
+    for size in (10, 10**5, 10**7) * 3:
+        result = box.exec(r"head -c 2; seq 20000; printf 'a\0' >&2; exit 3", input=b"y\n" * size)
+        assert (result.exit_code, len(result.stdout.split()), result.stderr) == (3, 20001, b"a\0")
+
+
 def test_output_is_capped_while_it_is_read(box):
     result = box.exec("head -c 300000000 /dev/zero; printf '\\377' >&2", max_output=1000)
     assert (len(result.stdout), result.stderr, result.truncated, result.exit_code) == (1000, b"\xff", True, 0)

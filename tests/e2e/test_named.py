@@ -109,7 +109,7 @@ def test_a_second_process_shares_a_sandbox_whatever_the_state_folder(tmp_path, m
 
 
 def test_an_idle_time_out_releases_and_a_former_roots_files_stay_usable(engine):
-    box = ContainerProvider(idle_timeout=1, root=True).acquire("a")
+    box = ContainerProvider(idle_timeout=3, root=True).acquire("a")
     box.exec("mkdir -m 700 work; echo kept >work/file")
     eventually(lambda: json_lines("ps", "--json")[0]["state"] == "stopped")
     with pytest.raises(SandboxLost):

@@ -19,7 +19,7 @@ from keyless.errors import EngineError
 from tests.support import pki
 from tests.support.api import running_api
 from tests.support.cli import keyless, last_rows
-from tests.support.matrix import IS_PODMAN
+from tests.support.matrix import IS_PODMAN, IS_ROOTLESS
 from tests.support.pki import HOST, KEY
 from tests.support.steps import AFTER_SENDING, BEFORE_SENDING
 from tests.support.waiting import eventually
@@ -141,6 +141,8 @@ def test_without_the_gateway_there_is_no_network(background, engine, api):
 async def test_a_sidecar_that_is_not_confined_stops_the_start(sabotage, engine, monkeypatch):
     network = engine.create_network(f"keyless-test-{os.urandom(4).hex()}", internal=True)["Id"]
     change = {"NetworkMode": network} if sabotage == "network" else {"SecurityOpt": ["seccomp=unconfined"]}
+    if sabotage == "network" and IS_ROOTLESS:  # it may be unable to make one, and has no say over the host's
+        change = {"NetworkMode": "host", "Sysctls": {}}
     create = Engine.container
 
     def container(self, role, config, name=None):
@@ -188,10 +190,18 @@ def test_an_upstream_with_a_bad_certificate_gets_no_request(issue, tmp_path):
     assert (json.loads(done.stdout)["error"]["reason"], api.seen) == ("upstream_tls", [])
 
 
-def test_nothing_leaves_once_the_logs_disk_is_full(shell, api, tmp_path):
+def test_nothing_leaves_once_the_logs_disk_is_full(shell, api, engine, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     script = f'mount -t tmpfs -o size=16k tmpfs {disk} && "$@"; cp {disk}/log {tmp_path}'
-    wrapper = ["unshare", "--mount", *(["--map-root-user"] if os.getuid() else []), "sh", "-c", script, "-"]
+    wrapper = [
+        "unshare",
+        "--mount",
+        *(["--map-current-user", "--keep-caps"] if os.getuid() else []),
+        "sh",
+        "-c",
+        script,
+        "-",
+    ]
     if subprocess.run([*wrapper[:-4], "true"], capture_output=True).returncode:
         # Where users may not make namespaces, a limit on file size fails writes in the same way.
         wrapper, disk = ["prlimit", "--fsize=16384"], tmp_path

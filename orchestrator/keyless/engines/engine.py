@@ -30,7 +30,8 @@ class Engine:
         self.api, self.address = clients.open_client(backend, runtime)
         self.info: Mapping[str, Any] = self.api.info()
         self.is_podman = "BuildahVersion" in self.info
-        self.is_rootless = any("name=rootless" in each for each in self.info.get("SecurityOptions") or ())
+        options = self.info.get("SecurityOptions") or ()
+        self.is_rootless = bool(self.info.get("Rootless")) or "name=rootless" in options
         self._threads = trio.CapacityLimiter(clients.THREADS)
         if self.is_podman and int(self.info["ServerVersion"].split(".")[0]) < 4:
             raise EngineError(f"Podman {self.info['ServerVersion']} is too old: install version 4 or newer")

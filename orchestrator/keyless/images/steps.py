@@ -51,7 +51,10 @@ async def run_step(
                 "Cmd": before.get("Cmd") or ["/bin/sh"],
                 "Labels": labels,
             }
-            await engine.call(api.commit, container, *reference.split(":"), conf=conf)
+            # On cgroup v1, a rootless engine cannot pause.
+            await engine.call(
+                api.commit, container, *reference.split(":"), conf=conf, pause=not engine.is_rootless
+            )
     except EngineRefusal as error:
         raise BuildError(f"building {step.title} failed{failures.cause_in(str(error))}: {error}") from None
 

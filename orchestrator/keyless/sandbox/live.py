@@ -109,6 +109,7 @@ class LiveSandbox:
 
     async def until_idle_or_lost(self) -> None:
         session, patience = self.session, self.plan.settings.idle_timeout or float("inf")
+        self.touch()  # the time that it took to start was not idle
         while True:
             since = trio.current_time() if self._busy or session.exchanges else session.last_active
             if trio.current_time() >= since + patience:

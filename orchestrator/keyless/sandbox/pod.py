@@ -80,7 +80,10 @@ class Pod:
                 await self._furnish(sandbox, furniture)
                 self._check_created(config, await engine.call(api.inspect_container, sandbox), network)
             stack.callback(streams.close)  # so that the two containers end side by side
-            keeper = Keeper(stack.enter_context(closing(await engine.attach(sandbox))))
+            try:
+                keeper = Keeper(stack.enter_context(closing(await engine.attach(sandbox))))
+            except EngineError as error:  # Podman refuses if the sidecar has ended, and that one says why
+                raise await sidecar.last_words(streams) or error from None
             container = Container(engine, sandbox, keeper, self.images.helper, budget)
             sockets = stack.enter_context(ExitStack())
             background = await stack.enter_async_context(open_background())

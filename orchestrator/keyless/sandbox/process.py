@@ -11,6 +11,7 @@ import trio
 
 from keyless.engines.attach import STDERR, STDOUT, Attachment
 from keyless.errors import EngineError, ExecError
+from keyless.sandbox import podman_exec
 from keyless.sandbox.command import KILLED_CODE, TIMEOUT_CODE, Command, Exit, Sink
 from keyless_gateway.errors import Broken, ungrouped
 
@@ -22,14 +23,6 @@ _BUFFER_BYTES_AFTER_EXIT = 16 * 1024**2
 _EXIT_POLL_SECONDS = 0.25
 _START_SECONDS = 60
 _PID = re.compile(rb"^([1-9][0-9]{0,9})\r?\n", re.MULTILINE)
-# Podman closes a command's pipes when it exits, and a background child would die of its next write. So if one
-# still holds them, they get a reader, which first leaves Podman the time to take what the command wrote.
-_RUN_THEN_DRAIN = """trap : HUP INT QUIT USR1 USR2 PIPE TERM; exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); code=$?
-for ours in 1 3; do for theirs in /proc/[0-9]*/fd/[12]; do
-    if [ "${theirs%/fd/*}" != /proc/$$ ] && [ $theirs -ef /proc/$$/fd/$ours ]; then
-        { (command -p sleep 2; command -p cat) <&4 >/dev/null 3>&- & } 4</proc/$$/fd/$ours; break
-    fi
-done; done; exit $code"""
 
 
 class ContainerProcess:
@@ -39,6 +32,8 @@ class ContainerProcess:
         self._started = trio.Event()
         self._exec_id = ""
         self._pid = 0
+        self._wrapper: podman_exec.Wrapper | None = None
+        self._feeding = trio.CancelScope()
         self._exited = self._timed_out = self._drained = False
         self._frames: deque[tuple[int, bytes]] = deque()
         self._buffered = 0
@@ -97,7 +92,11 @@ class ContainerProcess:
         engine, command = self._container.engine, self._command
         # The engine does not tell a command's pid inside the container, so a shell says it first.
         script = 'cd -- "$1" || exit; unset OLDPWD; shift; echo $$ >&2; '
-        script += _RUN_THEN_DRAIN if engine.is_podman and not command.terminal else 'exec "$@"'
+        if engine.is_podman and engine.is_rootless:
+            script = podman_exec.limits(self._container.disk_budget) + script
+        if engine.is_podman and not command.terminal:
+            self._wrapper = podman_exec.Wrapper(has_stdin=has_stdin)
+        script += self._wrapper.script if self._wrapper else 'exec "$@"'
         if command.terminal:
             script = "command -p stty rows {} cols {} 2>/dev/null; ".format(*command.terminal) + script
         created = await engine.call(
@@ -142,11 +141,11 @@ class ContainerProcess:
 
     async def _feed(self, attachment: Attachment, stdin: AsyncIterable[bytes] | None) -> None:
         if stdin is not None:
-            with suppress(Broken):
+            with self._feeding, suppress(Broken):
                 async for data in stdin:
                     await attachment.send(data)
-                if not self._command.terminal:
-                    await attachment.send_eof()
+            if not self._command.terminal:
+                await attachment.send_eof()
 
     async def _end_at_timeout(self) -> None:
         await trio.sleep(self._command.timeout or math.inf)
@@ -167,10 +166,15 @@ class ContainerProcess:
                     if await self._container.keeper.has_exited(self._pid):
                         limit = _BUFFER_BYTES_AFTER_EXIT
                     next_poll = trio.current_time() + _EXIT_POLL_SECONDS
+        self._keep(STDERR, b"")
         self._drained = True
         self._moved.unpark_all()
 
     def _keep(self, source: int, data: bytes) -> None:
+        if self._wrapper and source == STDERR:
+            data = self._wrapper.without_mark(data)
+            if self._wrapper.has_ended:
+                self._feeding.cancel()
         if data:
             self._frames.append((source, data))
             self._buffered += len(data)

@@ -77,7 +77,8 @@ class Stage:
             await self.sandbox.machine.put_archive(
                 "/", [archives.pack({}, {self.workdir: None}, (user.uid, user.gid))]
             )
-        await self.as_root(f'{logs}; mkdir -p "$1"', self.workdir)
+        # Podman's / has no write bit, which stops a root without capabilities.
+        await self.as_root(f'[ -w / ] || chmod u+w /; {logs}; mkdir -p "$1"', self.workdir)
 
     async def renew(self, folder: str) -> None:
         """An empty folder that all may write to. Root here may be unable to delete what a user made."""

@@ -3,9 +3,14 @@
 import inspect
 from typing import Any
 
+import trio
+
 from keyless.engines import seccomp
+from keyless.engines.attach import STDERR, Attachment
 from keyless.errors import EngineError
 from keyless.wires import relay_program, sidecar_program
+
+_LAST_WORDS_SECONDS = 2
 
 HOSTNAME = "sandbox"
 # Docker shares the sidecar's two files with the sandbox. Podman gives it the host's, or none.
@@ -51,3 +56,11 @@ def sidecar_config(image: str, handover_folder: str | None, user_namespace: str)
 def failure(words: bytes) -> EngineError:
     why = words.decode(errors="replace").strip()[-1000:]
     return EngineError(f"the sandbox's network could not be set up: {why or 'the sidecar ended'}")
+
+
+async def last_words(streams: Attachment) -> EngineError | None:
+    words = b""
+    with trio.move_on_after(_LAST_WORDS_SECONDS):
+        while frame := await streams.receive():
+            words += frame[1] if frame[0] == STDERR else b""
+    return failure(words) if words else None
