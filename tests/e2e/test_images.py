@@ -94,6 +94,15 @@ def test_an_image_is_used_as_it_is(make_base):
         assert box.exec("sleep 600", timeout=0.5).outcome == "timeout"
 
 
+def test_a_built_image_keeps_nothing_of_its_build_container(make_base, unique, engine):
+    image = keyless("image", "build", "--image", make_base(1), "--install", f"true {unique}").stdout.split()[
+        0
+    ]
+    config = engine.inspect_image(image)["Config"]
+    marks = {name for name, value in config["Labels"].items() if value}
+    assert (marks - {"io.buildah.version"}, config["Entrypoint"] or None) == ({"test", "keyless.title"}, None)
+
+
 def test_from_adds_the_user_git_and_node():
     script = "whoami; node -p 'parseInt(process.versions.node) >= 22'; git init -q; git commit -q --allow-empty -m a; npm -v"
     assert keyless("run", "--from", configure().settings.base_image, "sh", "-ec", script).stdout.split()[
@@ -257,10 +266,11 @@ def registry(tmp_path):
 @pytest.fixture
 def publish(engine, make_base, registry, unique):
     def publish(version):
-        name = make_base(version, f"127.0.0.1:{registry}/{unique}")
+        """By another name for the registry, so that what was pulled stays as it is."""
+        name = make_base(version, f"localhost:{registry}/{unique}")
         assert "error" not in engine.push(name, "latest")
         engine.remove_image(name)
-        return name
+        return f"127.0.0.1:{registry}/{unique}"
 
     return publish
 

@@ -1,9 +1,13 @@
 """Runs one step in a container, and commits the result."""
 
+import json
+from collections.abc import Mapping
 from contextlib import closing
+from typing import Any
 
 from keyless.engines import archives
-from keyless.engines.engine import Engine, EngineRefusal
+from keyless.engines.engine import ROLE_LABEL, Engine, EngineRefusal
+from keyless.engines.watchdog import OWNER_LABEL
 from keyless.errors import BuildError
 from keyless.images import failures, hostnet, names, recipes
 from keyless.images.failures import BuildLog
@@ -18,8 +22,12 @@ async def run_step(
     api = engine.api
     before = (await engine.call(api.inspect_image, parent))["Config"] or {}
     limits = {"Memory": memory, "MemorySwap": memory} if memory else {}
+    labels = {names.TITLE_LABEL: step.title}
+    if step in (recipes.BASICS, recipes.DEFAULT[-1]):
+        labels[names.BASICS_LABEL] = "yes"
     config = {
         "Image": parent,
+        "Labels": labels,
         "Entrypoint": ["/bin/sh"],
         "Cmd": [],
         "OpenStdin": True,
@@ -37,26 +45,24 @@ async def run_step(
             ):
                 oom = await _execute(engine, container, f"{OOM_KILLS}; [ $n = 0 ]", log) == 1
                 raise log.failure(step.title, code, oom=oom)
-            # The build container's own labels would mark every container made from the image as ours.
-            labels = {
-                name: ""
-                for name in (await engine.call(api.inspect_container, container))["Config"]["Labels"]
-                if name.startswith(("keyless.owner", "keyless.role"))
-            }
-            labels[names.TITLE_LABEL] = step.title
-            if step in (recipes.BASICS, recipes.DEFAULT[-1]):
-                labels[names.BASICS_LABEL] = "yes"
-            conf = {
-                "Entrypoint": before.get("Entrypoint") or [],
-                "Cmd": before.get("Cmd") or ["/bin/sh"],
-                "Labels": labels,
-            }
-            # On cgroup v1, a rootless engine cannot pause.
-            await engine.call(
-                api.commit, container, *reference.split(":"), conf=conf, pause=not engine.is_rootless
-            )
+            await _commit(engine, container, reference, before)
     except EngineRefusal as error:
         raise BuildError(f"building {step.title} failed{failures.cause_in(str(error))}: {error}") from None
+
+
+async def _commit(engine: Engine, container: str, reference: str, before: Mapping[str, Any]) -> None:
+    # The build container's own labels would mark every container made from the image as ours.
+    labels = (await engine.call(engine.api.inspect_container, container))["Config"]["Labels"]
+    blank = [name for name in labels if name.startswith((OWNER_LABEL, ROLE_LABEL))]
+    start = {"Entrypoint": before.get("Entrypoint") or [], "Cmd": before.get("Cmd") or ["/bin/sh"]}
+    options: dict[str, Any] = {"conf": {**start, "Labels": dict.fromkeys(blank, "")}}
+    if engine.is_podman:  # it ignores `conf`
+        lines = [f"{key.upper()} {json.dumps(words)}" for key, words in start.items()]
+        options = {"changes": [*lines, *(f'LABEL {name}=""' for name in blank)]}
+    # On cgroup v1, a rootless engine cannot pause.
+    await engine.call(
+        engine.api.commit, container, *reference.split(":"), pause=not engine.is_rootless, **options
+    )
 
 
 def _copy(engine: Engine, source: str, target: str, folder: str) -> None:

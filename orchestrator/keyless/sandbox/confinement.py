@@ -7,7 +7,6 @@ from typing import Any
 
 from keyless.engines import seccomp
 from keyless.errors import EngineError
-from keyless.sandbox.furnishing import UID
 from keyless.sandbox.keeper import Keeper
 from keyless.sandbox.plan import ROOT_CAPABILITIES
 from keyless.settings import Settings
@@ -53,7 +52,6 @@ def sandbox_config(
             "CapDrop": ["ALL"],
             "CapAdd": capabilities(settings),
             "SecurityOpt": seccomp.security_options(settings.cap),
-            "GroupAdd": [str(UID)],  # so that a mount's owner can use what was installed in the home folder
             "ShmSize": _SHARED_MEMORY,
             # A core dump is written by the host's handler, outside every limit.
             "Ulimits": [

@@ -62,10 +62,20 @@ class Furniture:
 
 
 def accounts(user: User, passwd: bytes, group: bytes) -> dict[str, bytes]:
-    """The image's two tables, with the user in them."""
+    """The image's two tables, with the user in them.
+
+    A mount's owner joins the usual user's group, and so can use what was installed in the home folder.
+    """
+    users, groups = ([line.split(b":") for line in table.splitlines()] for table in (passwd, group))
+    row = _row(users, user.uid, f"sandbox:x:{user.uid}:{user.gid}::{HOME}:/bin/sh")
+    _row(groups, user.gid, f"sandbox:x:{user.gid}:")
+    row[3:4] = [b"%d" % user.gid]
+    if user.uid not in (ROOT.uid, UID):
+        shared = _row(groups, UID, f"sandbox-home:x:{UID}:")
+        shared[3:] = [b",".join(filter(None, [*shared[3:], row[0]]))]
     return {
-        "/etc/passwd": _with_entry(passwd, user.uid, f"{user.gid}::{HOME}:/bin/sh"),
-        "/etc/group": _with_entry(group, user.gid, ""),
+        path: b"".join(b":".join(row) + b"\n" for row in rows)
+        for path, rows in (("/etc/passwd", users), ("/etc/group", groups))
     }
 
 
@@ -113,9 +123,11 @@ def _repository_prefix(pattern: str) -> str:
     return "".join(f"/{part}" for part in fixed)
 
 
-def _with_entry(table: bytes, number: int, rest: str) -> bytes:
-    rows = [line.split(b":") for line in table.splitlines()]
-    if any(row[2:3] == [b"%d" % number] for row in rows):
-        return table
-    others = [line for line in table.splitlines() if not line.startswith(b"sandbox:")]
-    return b"".join(line + b"\n" for line in (*others, f"sandbox:x:{number}:{rest}".encode()))
+def _row(rows: list[list[bytes]], number: int, line: str) -> list[bytes]:
+    """The one with that id. If there is none, the line is added, in place of any with its name."""
+    for row in rows:
+        if row[2:3] == [b"%d" % number]:
+            return row
+    added = line.encode().split(b":")
+    rows[:] = [*(row for row in rows if row[0] != added[0]), added]
+    return added

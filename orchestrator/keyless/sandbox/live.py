@@ -67,7 +67,7 @@ class LiveSandbox:
         command = replace(
             command,
             timeout=command.timeout or self.plan.settings.timeout,
-            user=command.user or own_user,
+            user=command.user or str(self.mounts.user.uid),  # with a group named, engines give it no other
             cwd=cwd,
             env={**env, **command.env},
         )
