@@ -16,11 +16,11 @@ from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 
-import docker
 import pytest
 
 from benchmarks.unruly import unruly_upstream
 from keyless import KeylessError, Sandbox, SandboxLost
+from keyless.engines.clients import open_client
 from keyless_gateway.audit.reader import read_rows
 from tests.support.cli import KEYLESS, keyless
 from tests.support.own_engine import own_engine
@@ -255,10 +255,10 @@ def main():
     parser.add_argument("--seconds", type=int, default=1200, help="It runs at least two rounds of faults.")
     seconds = parser.parse_args().seconds
     signal.alarm(seconds + 1200)
-    with tempfile.TemporaryDirectory() as name, closing(docker.from_env()) as client:
+    with tempfile.TemporaryDirectory() as name, closing(open_client("docker")[0]) as engine:
         os.environ["KEYLESS_STATE_DIR"] = f"{name}/state"
         with unruly_upstream(seen := Path(name, "seen")) as port:
-            run_faults(soak := Soak(Path(name), port, client.api), seconds)
+            run_faults(soak := Soak(Path(name), port, engine), seconds)
         soak.wait_until_gone(os.getpid())
         logs = [log for log in Path(name).rglob("*.jsonl") if log.exists()]
         requests = set(seen.read_text().split())

@@ -24,10 +24,6 @@ class Hosted[T]:
         self._value: T | None = None
         self._error: Exception | None = None
 
-    @property
-    def is_over(self) -> bool:
-        return self._done.is_set()
-
     async def start(self) -> T:
         trio.lowlevel.spawn_system_task(self._run)
         try:
