@@ -104,7 +104,7 @@ def find_log(settings: Settings, file_or_run: str | None) -> Path:
     named = [log for log in logs if given_name(log) == file_or_run]
     if not named and len(found) != 1:
         named = [log for log in logs if describe(log)["name"] == file_or_run]
-    found = named[-1:] or found
+    found = named[-1:] or (logs[-1:] if file_or_run == "last" else found)
     if len(found) > 1:
         raise UsageError(
             f"{file_or_run} could be any of {len(found)} runs, such as {found[-1].stem}: give more"

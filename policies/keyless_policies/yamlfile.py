@@ -89,6 +89,7 @@ def parse(content: bytes, name: str) -> tuple[Any, Source]:
         if type(error).__name__ == "MaxDepthExceededError":
             problem = f"it is nested more than {MAX_DEPTH} levels deep"
         hint = next((hint for sign, hint in _YAML_HINTS.items() if sign in problem), "")
+        hint = hint or pasting_hint(content.decode(errors="replace"))
         message = f"{name}:{mark.line + 1}: not valid YAML: {problem}. {hint}".strip()
         raise PolicyError(message + source.quote(mark.line + 1)) from None
     except YAMLError:
@@ -102,7 +103,16 @@ def validate[T: BaseModel](model: type[T], data: object, source: Source, folder:
         return model.model_validate(data, context=folder)
     except ValidationError as error:
         problems = [source.describe(e["loc"], explain(model, e)) for e in error.errors()[:10]]
-        raise PolicyError("\n".join(problems)) from None
+        problems.append(pasting_hint(source.text.decode(errors="replace")))
+        raise PolicyError("\n".join(filter(None, problems))) from None
+
+
+def pasting_hint(text: str) -> str:
+    """What came along when a file that does not read was copied from a page."""
+    if text.lstrip().startswith("```"):
+        return "Remove the lines of backticks."
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    return f"Line {before.count('\n') + 1} has a no-break space: type a plain one." if found else ""
 
 
 def explain(model: type[BaseModel], error: ErrorDetails) -> str:

@@ -96,6 +96,7 @@ def test_runs_are_listed_named_and_pruned(run):
         pass
     keyless("log", "name", run.stem[-6:], "the-good-one")
     assert len(json_lines("log", "the-good-one", "--json")) == 5
+    assert unnamed.path.name in keyless("log", "verify", "last").stdout
     assert "--keep" in keyless("log", "prune", code=2).stderr
     assert "deleted 0" in keyless("log", "prune", "--older-than", "1d").stderr
     with new_run():

@@ -34,6 +34,7 @@ def judge(folder, toml, policy, phase):
         ('[agent]\nallowed_hosts = ["a.test"]', "needs network_mode"),
         ('[verifier]\nenv = {A = "${HOME}"}', "--pass-env"),
         ("[agent\n", "not valid TOML"),
+        ("[agent]\nuser =\xa01", "no-break space"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(tmp_path, toml, words):

@@ -74,7 +74,9 @@ def parse_config(text: str) -> TaskConfig:
     try:
         return TaskConfig.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise TaskError(f"task.toml is not valid TOML: {error}") from None
+        raise TaskError(
+            f"task.toml is not valid TOML: {error}. {yamlfile.pasting_hint(text)}".strip()
+        ) from None
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][:-1] if first["type"] != "value_error" else first["loc"]))
