@@ -69,8 +69,9 @@ async def test_tokens_are_exchanged_used_and_refreshed_as_placeholders():
         (f'{{"access_token": "{ACCESS}"}}', {"Content-Encoding": "rot13"}, "200 OK"),
         (f'{{"access_token": "{ACCESS}"}}' + " " * limits.TOKEN_RESPONSE_BYTES, {}, "200 OK"),
         ("[" * 100_000, {}, "200 OK"),
+        (json.dumps([{"access_token": f"{ACCESS}{number}"} for number in range(17)]), {}, "200 OK"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 async def test_a_response_that_cannot_be_read_is_a_502(reply, headers, status):
     async with gateway(POLICY) as bench:

@@ -70,3 +70,18 @@ async def test_plain_http_is_forwarded_and_the_proxys_password_never_comes_back(
             503,
             False,
         )
+
+
+@pytest.mark.parametrize(
+    ("port", "answer", "words"),
+    [
+        (80, b"HTTP/1.1 407 Who\r\nContent-Length: 0\r\n\r\n", "other credentials"),
+        (443, b"x" * 100_000, "no whole HTTP head"),
+    ],
+    ids=range(2),
+)
+async def test_a_proxys_own_failure_is_a_502(port, answer, words):
+    async with gateway(PROXY) as bench:
+        bench.replies_with(answer)
+        response = await bench.get(port=port)
+        assert (response.status, words in response.error) == (502, True), response.error

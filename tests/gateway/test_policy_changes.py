@@ -27,6 +27,7 @@ async def open_stream(bench, host, headers=""):
         (OPEN, {**BOUND, "deny": [{"host": OPEN, "paths": "/feed"}]}, "denied_by_rule"),
         (OPEN, {**BOUND, "deny": [PUBLIC_ADDRESS]}, "denied_by_rule"),
         (OPEN, {"secrets": {"TOKEN": {"to": OPEN}}}, "unscrubbable"),
+        (OPEN, {**BOUND, "upstream": {"connect_to": {OPEN: "127.0.0.1:1"}}}, "upstream_failed"),
         (HOST, {"allow": [HOST]}, "not_allowed"),
         (HOST, {"allow": [HOST], "secrets": {"TOKEN": {"to": HOST, "phases": "verifier"}}}, "not_allowed"),
     ],

@@ -143,13 +143,16 @@ def test_chunks_get_the_signatures_that_amazon_documents(example, step):
 
 
 @pytest.mark.parametrize(
-    "sent",
-    [b"x" * 200, b"ffffffff;chunk-signature=" + b"0" * 64 + b"\r\n", payload(PLAIN[1:])[:-200]],
-    ids=range(3),
+    "sent", [b"x" * 200, b"ffffff0;chunk-signature=" + b"0" * 64 + b"\r\n"], ids=range(2)
 )
-def test_a_malformed_stream_is_refused(sent):
+def test_a_malformed_stream_is_refused_before_it_piles_up(sent):
     with pytest.raises(Refusal, match="cannot sign"):
-        list((chunks := example_chunks(b"")).feed(sent))
+        list(example_chunks(b"").feed(sent))
+
+
+def test_a_stream_that_ends_early_is_refused():
+    list((chunks := example_chunks(b"")).feed(payload(PLAIN[1:])[:-200]))
+    with pytest.raises(Refusal, match="cannot sign"):
         chunks.finish()
 
 

@@ -47,12 +47,13 @@ async def test_dotenv_files_give_the_value_however_they_were_saved(text, tmp_pat
         (f"{KEY}\nsecond line".encode(), "file", "line break"),
         (KEY.encode("utf-16"), "file", "UTF-8"),
         (b"x" * (limits.MIB + 1), "file", "over the limit"),
+        (b"x" * (limits.SECRET_BYTES + 1), "file", f"limit of {limits.SECRET_BYTES}"),
         (b"short", "file", "scrub: false"),
         (f"token={KEY}".encode(), "dotenv", "key: token"),
         (f'TOKEN="{KEY}'.encode(), "dotenv", "line 1"),
         (b"TOKEN=", "dotenv", "is empty"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 async def test_a_bad_source_is_named_and_never_quoted(content, kind, words, tmp_path):
     if content:
@@ -94,3 +95,14 @@ async def test_a_placeholder_shows_only_a_public_prefix_and_the_vault_prints_not
 
 async def test_a_short_value_works_with_scrubbing_off():
     assert value(await opened(environ={"TOKEN": "1234"}, scrub=False)) == "1234"
+
+
+async def test_a_prefix_cannot_give_the_value_away():
+    with pytest.raises(SecretError, match="whole value"):
+        await opened(environ={"TOKEN": KEY}, prefix=KEY)
+
+
+async def test_a_swap_cannot_grow_a_message_without_bound():
+    vault = await opened(environ={"TOKEN": KEY})
+    with pytest.raises(SecretError, match="too many times"):
+        vault.swap("TOKEN", vault.placeholders["TOKEN"] * 1000, lambda value: value * 1000)

@@ -55,6 +55,11 @@ def chained_anew(lines):
         (lambda ls: [*ls, ls[3]], "tampered", "after the seal"),
         (lambda ls: chained_anew(ls[:4] + ls[5:]), "tampered", "records 3 to 8 were rewritten"),
         (lambda ls: chained_anew([ls[0], ls[1].replace(b"checkpoint", b"seal")]), "tampered", "rewritten"),
+        (
+            lambda ls: chained_anew([*ls[:-1], ls[-1].replace(b',"hash"', b',"a":1,"hash"')]),
+            "tampered",
+            "rewritten",
+        ),
         (lambda ls: ls[:-1], "unsealed", "with no seal"),
         (lambda ls: [*ls[:5], ls[5][:40]], "unsealed", "in the middle of a record"),
     ],
@@ -84,6 +89,14 @@ def test_a_record_of_the_wrong_shape_is_named(lines, field, tmp_path):
     (tmp_path / "log").write_bytes(lines[0] + json.dumps(json.loads(lines[2]) | field).encode() + b"\n")
     with pytest.raises(AuditError, match="log:2"):
         list(read_rows(tmp_path / "log"))
+
+
+def test_a_file_that_is_no_key_is_named(tmp_path):
+    (tmp_path / "audit.key").write_text("no key")
+    with pytest.raises(AuditError, match="not an Ed25519 key"):
+        chain.signing_key(tmp_path)
+    with pytest.raises(AuditError, match="not an Ed25519 public key"):
+        chain.read_public_key(tmp_path / "audit.key")
 
 
 def test_a_full_log_takes_no_new_request_and_is_still_sealed(tmp_path):

@@ -191,3 +191,14 @@ def test_task_toml_is_read_as_harbor_reads_it(document):
     )  # the one default we change
     theirs["multi_step_reward_strategy"] = theirs["multi_step_reward_strategy"] or "mean"
     assert agree(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["instruction.md", "environment/Dockerfile", "tests/test.sh"])
+def test_a_missing_file_is_named(tmp_path, name):
+    (write_task(tmp_path / "task") / name).unlink()
+    with pytest.raises(TaskError, match=name):
+        load_task(tmp_path / "task", tmp_path / "out")
+
+
+def test_a_folder_with_no_task_is_named(tmp_path):
+    assert "task.toml" in keyless("trial", tmp_path, "--dry-run", code=2).stderr
