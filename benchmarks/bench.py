@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import peers, starts, traffic
+from benchmarks import logs, peers, starts, traffic
 from keyless import Sandbox
 from tests.support.cli import keyless
 
@@ -99,8 +99,14 @@ def crowd(folder, port, rounds):
     ]
 
 
+def log(folder, port, rounds):
+    head = ["", *(f"{size:,} records, s" for size in logs.SIZES), "peak MB"]
+    table(head, [[name, *figures] for name, figures in logs.measure(folder).items()])
+    return []
+
+
 def main():
-    parts = {part.__name__: part for part in (rates, times, crowd)}
+    parts = {part.__name__: part for part in (rates, times, crowd, log)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)
