@@ -100,7 +100,10 @@ def test_a_built_image_keeps_nothing_of_its_build_container(make_base, unique, e
     ]
     config = engine.inspect_image(image)["Config"]
     marks = {name for name, value in config["Labels"].items() if value}
-    assert (marks - {"io.buildah.version"}, config["Entrypoint"] or None) == ({"test", "keyless.title"}, None)
+    assert (marks - {"io.buildah.version"}, config.get("Entrypoint") or None) == (
+        {"test", "keyless.title"},
+        None,
+    )
 
 
 def test_from_adds_the_user_git_and_node():

@@ -26,7 +26,7 @@ class EngineRefusal(EngineError):
 class Engine:
     def __init__(self, backend: str, runtime: str | None) -> None:
         """It blocks."""
-        self.backend = backend
+        self.backend, self._runtime = backend, runtime
         self.api, self.address = clients.open_client(backend, runtime)
         self.info: Mapping[str, Any] = self.api.info()
         self.is_podman = "BuildahVersion" in self.info
@@ -60,6 +60,13 @@ class Engine:
             ours.release,
             ours.nodename,
         )
+
+    def build_client(self) -> Any:
+        """The SDK's `build` takes no further parameter, but a client of its own can add some to each request."""
+        api, _ = clients.open_client(self.backend, self._runtime)
+        if self.is_podman and self.is_local:
+            api.params = podman.build_parameters()
+        return api
 
     def close(self) -> None:
         self.api.close()

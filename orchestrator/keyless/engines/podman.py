@@ -1,6 +1,7 @@
 """Where Podman needs other words than Docker for the same container."""
 
 import hashlib
+import json
 import resource
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,10 @@ def adapted(config: dict[str, Any], *, is_local: bool, is_rootless: bool) -> dic
     host = dict(config["HostConfig"])
     host["SecurityOpt"] = [_as_path(option, is_local) for option in host.get("SecurityOpt", ())]
     host.setdefault("PidsLimit", 0 if is_rootless else -1)
-    if is_local:  # its defaults can be more than this machine lets it ask for
-        most = {
-            "nofile": _hard_limit(resource.RLIMIT_NOFILE),
-            "nproc": min(
-                _hard_limit(resource.RLIMIT_NPROC), int(Path("/proc/sys/kernel/pid_max").read_text())
-            ),
-        }
+    if is_local:
         host["Ulimits"] = [
             *host.get("Ulimits", ()),
-            *({"Name": name, "Soft": count, "Hard": count} for name, count in most.items()),
+            *({"Name": name, "Soft": count, "Hard": count} for name, count in _ulimits().items()),
         ]
     # It would pass in its own proxy variables, passwords and all.
     asked = {entry.partition("=")[0] for entry in config.get("Env", ())}
@@ -41,6 +36,17 @@ def adapted(config: dict[str, Any], *, is_local: bool, is_rootless: bool) -> dic
         "StopSignal": "9",
         "UnsetEnv": [name for name in (*_PROXY_VARIABLES, "container", "TERM") if name not in asked],
     }
+
+
+def build_parameters() -> dict[str, str]:
+    """For a local engine's build request."""
+    return {"ulimits": json.dumps([f"{name}={count}:{count}" for name, count in _ulimits().items()])}
+
+
+def _ulimits() -> dict[str, int]:
+    """Its defaults can be more than this machine lets it ask for."""
+    processes = min(_hard_limit(resource.RLIMIT_NPROC), int(Path("/proc/sys/kernel/pid_max").read_text()))
+    return {"nofile": _hard_limit(resource.RLIMIT_NOFILE), "nproc": processes}
 
 
 def _hard_limit(kind: int) -> int:

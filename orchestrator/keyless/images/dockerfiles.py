@@ -6,6 +6,7 @@ import re
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -82,9 +83,9 @@ class Dockerfile:
 
         def build() -> None:
             nonlocal step
-            with tempfile.TemporaryFile() as context:
+            with tempfile.TemporaryFile() as context, closing(engine.build_client()) as api:
                 self._pack(context, pins)
-                events = engine.api.build(
+                events = api.build(
                     fileobj=context,
                     custom_context=True,
                     dockerfile=_REWRITTEN,
