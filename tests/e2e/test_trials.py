@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -154,7 +155,11 @@ def test_endings_are_kept_apart_and_a_bad_image_fails_only_its_own(trial, tmp_pa
         "not-finite": {"test": f"echo nan >{REWARD}"},
         "unhealthy": {"toml": '[environment.healthcheck]\ncommand = "false"\ninterval_sec = 0'},
         "bad-image": {"dockerfile": "RUN exit 9"},
-        "slow-image": {"dockerfile": "RUN sleep 20", "toml": "[environment]\nbuild_timeout_sec = 4"},
+        # Podman finishes a build that was given up, and a later run would find it in the cache.
+        "slow-image": {
+            "dockerfile": f"RUN sleep 20 # {uuid4()}",
+            "toml": "[environment]\nbuild_timeout_sec = 4",
+        },
         "silent": {"solve": "curl -s https://a.example.test/"},
     }
     for name, files in tasks.items():
