@@ -1,21 +1,13 @@
 """What reading a large audit log costs."""
 
-import subprocess
-import sys
 import time
 from contextlib import closing
 
 from keyless_gateway.audit.chain import public_pem
-from tests.support.cli import KEYLESS
-from tests.support.logs import SIGNER, add, log_at
+from tests.support.cli import output_and_peak
+from tests.support.logs import SIGNER, add_many, log_at
 
 SIZES = (250_000, 1_000_000)
-# A child's peak starts from that of the process that forked it, so a small one stands in between.
-_PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def measure(folder):
@@ -26,21 +18,12 @@ def measure(folder):
         "log summary": ["summary"],
         "log verify": ["verify", "--key", key],
     }
-    found = {name: [] for name in commands}
+    seconds, peaks = {name: [] for name in commands}, {}
     for size in SIZES:
         with closing(log_at(path := folder / f"log-{size}")) as log:
-            for number in range(size):
-                add(
-                    log,
-                    f"h{number % 1000}.test",
-                    "allowed_by_rule" if number % 10 else "not_allowed",
-                    path=f"/{number}",
-                )
+            add_many(log, size, hosts=1000)
         for name, words in commands.items():
             started = time.perf_counter()
-            peak = subprocess.check_output([sys.executable, "-c", _PEAK, KEYLESS, "log", *words, path])
-            found[name] += [
-                time.perf_counter() - started,
-                *([int(peak) * 1024 / 1e6] if size == SIZES[-1] else []),
-            ]
-    return found
+            _, peaks[name] = output_and_peak("log", *words, path)
+            seconds[name].append(time.perf_counter() - started)
+    return {name: [*seconds[name], peaks[name] / 1e6] for name in commands}

@@ -22,7 +22,7 @@ from benchmarks.unruly import unruly_upstream
 from keyless import KeylessError, Sandbox, SandboxLost
 from keyless.engines.clients import open_client
 from keyless_gateway.audit.reader import read_rows
-from tests.support.cli import KEYLESS, keyless
+from tests.support.cli import KEYLESS, keyless, with_small_disk
 from tests.support.own_engine import own_engine
 from tests.support.pki import CA, HOST, KEY
 from tests.support.waiting import eventually
@@ -138,16 +138,7 @@ class Soak:
 
     def fill_the_logs_disk(self):
         (disk := self.folder / f"disk{next(self.ids)}").mkdir()
-        script = f'mount -t tmpfs -o size=64k tmpfs {disk} && "$@"; cp {disk}/log {disk}.jsonl'
-        wrapper = [
-            "unshare",
-            "--mount",
-            *(["--map-root-user"] if os.getuid() else []),
-            "sh",
-            "-c",
-            script,
-            "-",
-        ]
+        wrapper = with_small_disk(disk, "64k", f"{disk}.jsonl")
         requests = f"{CURL} '{self.url('echo')}-[1-300]' | tail -c 200"
         done = keyless(
             "run",

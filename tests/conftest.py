@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, configuration, settings
 
 from keyless_gateway.audit.chain import public_pem
-from tests.support.logs import SIGNER, add, log_at
+from tests.support.logs import SIGNER, add, add_many, log_at
 from tests.support.matrix import HAS_LIMITS, VARIABLES
 
 GUARD = Path(__file__).parent / "support" / "guard"
@@ -46,13 +46,7 @@ def million(tmp_path_factory):
     folder = tmp_path_factory.mktemp("million")
     with closing(log_at(folder / "log")) as log:
         add(log, record="begin")
-        for number in range(1_000_000):
-            add(
-                log,
-                f"h{number % 100_000}.test",
-                "allowed_by_rule" if number % 10 else "not_allowed",
-                path=f"/{number}",
-            )
+        add_many(log, 1_000_000, hosts=100_000)
     (folder / "key").write_text(public_pem(SIGNER.public_key()))
     yield SimpleNamespace(path=folder / "log", key=folder / "key")
     (folder / "log").unlink()

@@ -18,7 +18,7 @@ from keyless.engines.engine import Engine
 from keyless.errors import EngineError
 from tests.support import pki
 from tests.support.api import running_api
-from tests.support.cli import keyless, last_rows
+from tests.support.cli import keyless, last_rows, with_small_disk
 from tests.support.matrix import IS_PODMAN, IS_ROOTLESS
 from tests.support.pki import HOST, KEY
 from tests.support.steps import AFTER_SENDING, BEFORE_SENDING
@@ -192,16 +192,7 @@ def test_an_upstream_with_a_bad_certificate_gets_no_request(issue, tmp_path):
 
 def test_nothing_leaves_once_the_logs_disk_is_full(shell, api, engine, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    script = f'mount -t tmpfs -o size=16k tmpfs {disk} && "$@"; cp {disk}/log {tmp_path}'
-    wrapper = [
-        "unshare",
-        "--mount",
-        *(["--map-current-user", "--keep-caps"] if os.getuid() else []),
-        "sh",
-        "-c",
-        script,
-        "-",
-    ]
+    wrapper = with_small_disk(disk, "16k", tmp_path)
     if subprocess.run([*wrapper[:-4], "true"], capture_output=True).returncode:
         # Where users may not make namespaces, a limit on file size fails writes in the same way.
         wrapper, disk = ["prlimit", "--fsize=16384"], tmp_path

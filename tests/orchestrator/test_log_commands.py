@@ -2,7 +2,6 @@ import csv
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from keyless_gateway.audit.reader import read_rows
 from keyless_gateway.audit.verify import verify
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy
-from tests.support.cli import KEYLESS, json_lines, keyless
+from tests.support.cli import KEYLESS, json_lines, keyless, output_and_peak
 from tests.support.logs import SIGNER, add, new_run
 
 HOSTILE = [
@@ -146,9 +145,6 @@ def test_a_log_stored_in_format_1_opens_and_verifies():
     ]
 
 
-PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
-
-
 @pytest.mark.once
 @pytest.mark.xdist_group("million")
 @pytest.mark.parametrize(
@@ -156,16 +152,7 @@ PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=Tru
     [(["--denied", "--host", "h70.test"], "/70 "), (["summary"], "(others)"), (["verify"], "sealed")],
 )
 def test_a_million_records_are_read_in_bounded_memory(million, words, expected, record_property):
-    command = [
-        sys.executable,
-        "-c",
-        PEAK,
-        KEYLESS,
-        "log",
-        *words,
-        million.path,
-        *(["--key", million.key] * (words == ["verify"])),
-    ]
-    *output, kibibytes = subprocess.check_output(command, text=True).splitlines()
-    record_property("peak_megabytes", int(kibibytes) * 1024 / 1e6)
-    assert (expected in "\n".join(output), int(kibibytes) * 1024 < 200e6) == (True, True)
+    key = ["--key", million.key] * (words == ["verify"])
+    output, peak = output_and_peak("log", *words, million.path, *key)
+    record_property("peak_megabytes", peak / 1e6)
+    assert (expected in output, peak < 200e6) == (True, True)

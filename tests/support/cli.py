@@ -7,6 +7,12 @@ import sys
 from pathlib import Path
 
 KEYLESS = str(Path(sys.executable).with_name("keyless"))
+# A child's peak starts from that of the process that forked it, so a small one stands in between.
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def keyless(*args, env=None, code=0, text=True, wrapper=(), **options):
@@ -31,3 +37,18 @@ def json_lines(*args, **options):
 
 def last_rows():
     return [row for row in json_lines("log", "--json") if row["kind"] != "dns"]
+
+
+def with_small_disk(disk, size, copy):
+    """A wrapper under which the folder has that size. Its file `log` is copied out at the end."""
+    as_user = ["--map-current-user", "--keep-caps"] if os.getuid() else []
+    script = f'mount -t tmpfs -o size={size} tmpfs {disk} && "$@"; cp {disk}/log {copy}'
+    return ["unshare", "--mount", *as_user, "sh", "-c", script, "-"]
+
+
+def output_and_peak(*args):
+    """The command's output, and its peak memory in bytes."""
+    output, _, kibibytes = (
+        keyless(*args, wrapper=[sys.executable, "-c", _PEAK]).stdout.rstrip().rpartition("\n")
+    )
+    return output, int(kibibytes) * 1024

@@ -53,3 +53,14 @@ def add(log, host="a.test", reason="allowed_by_rule", *, record="row", **fields)
         }
     )
     return row["id"]
+
+
+def add_many(log, requests, hosts):
+    """A tenth of them are refused."""
+    for number in range(requests):
+        add(
+            log,
+            f"h{number % hosts}.test",
+            "allowed_by_rule" if number % 10 else "not_allowed",
+            path=f"/{number}",
+        )

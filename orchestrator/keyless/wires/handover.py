@@ -13,7 +13,7 @@ import trio
 from keyless.engines.attach import Attachment
 from keyless.errors import EngineError
 from keyless.hostfiles import socket_address
-from keyless.wires.sidecar import failure
+from keyless.wires.sidecar import complaints, failure
 from keyless_gateway.errors import ungrouped
 from keyless_gateway.server import Incoming, Query
 from keyless_gateway.streams import SocketStream
@@ -65,10 +65,7 @@ class Handover:
 
     async def receive(self, sidecar: Attachment) -> HandoverWire:
         async def report_failure() -> None:
-            words = b""
-            while frame := await sidecar.receive():
-                words += frame[1]
-            raise failure(words)
+            raise failure(await complaints(sidecar))
 
         with ungrouped(), trio.move_on_after(_START_SECONDS):
             async with trio.open_nursery() as nursery:

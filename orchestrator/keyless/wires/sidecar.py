@@ -58,9 +58,16 @@ def failure(words: bytes) -> EngineError:
     return EngineError(f"the sandbox's network could not be set up: {why or 'the sidecar ended'}")
 
 
-async def last_words(streams: Attachment) -> EngineError | None:
+async def complaints(streams: Attachment) -> bytes:
+    """Returns when the sidecar has ended."""
     words = b""
+    while frame := await streams.receive():
+        words += frame[1] if frame[0] == STDERR else b""
+    return words
+
+
+async def last_words(streams: Attachment) -> EngineError | None:
     with trio.move_on_after(_LAST_WORDS_SECONDS):
-        while frame := await streams.receive():
-            words += frame[1] if frame[0] == STDERR else b""
-    return failure(words) if words else None
+        if words := await complaints(streams):
+            return failure(words)
+    return None
