@@ -4,6 +4,7 @@ import re
 
 from keyless_gateway.errors import Refusal, refusal
 from keyless_gateway.streams import ByteStream, Prefixed, receive_head
+from keyless_policies.hosts import format_host
 from keyless_policies.proxies import Proxy
 from keyless_policies.reasons import Reason
 
@@ -11,7 +12,7 @@ _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 
 
 async def tunnel(stream: ByteStream, proxy: Proxy, host: str, port: int) -> ByteStream:
-    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    target = f"{format_host(host)}:{port}"
     authorization = b"Proxy-Authorization: Basic %b\r\n" % proxy.credentials if proxy.credentials else b""
     await stream.send(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n".encode() + authorization + b"\r\n")
     head, rest = await receive_head(stream)

@@ -7,6 +7,9 @@ from dataclasses import replace
 import trio
 
 from keyless_gateway import limits
+from keyless_gateway.admission.advice import advised
+from keyless_gateway.admission.facts import Facts
+from keyless_gateway.admission.verdict import admit
 from keyless_gateway.errors import Broken, Refusal, refusal
 from keyless_gateway.http.channel import Channel
 from keyless_gateway.http.exchange import Exchange
@@ -21,7 +24,7 @@ from keyless_gateway.session import Session
 from keyless_gateway.streams import ByteStream
 from keyless_gateway.tls import TLS_HANDSHAKE, TlsStream, read_hello
 from keyless_gateway.tunnel import Tunnel
-from keyless_policies.decide import Decision
+from keyless_policies.decide import Decision, Request
 from keyless_policies.hosts import WEB_PORTS, canonical_host
 from keyless_policies.reasons import Reason
 
@@ -38,8 +41,9 @@ class Connection:
 
     async def serve(self) -> None:
         host, port = self._destination.host, self._destination.port
-        if decision := self._session.judge.decide_tunnel(host, port):
-            return await Tunnel(self._session, self._stream, host, port, decision).run()
+        if decision := self._session.snapshot.judge.decide_tunnel(host, port):
+            request = Request(host, port, "", "", decision.protocol == "tls")
+            return await Tunnel(self._session, self._stream, request).run()
         try:
             received = await self._first_bytes()
             if received and received[0] == TLS_HANDSHAKE:
@@ -55,7 +59,7 @@ class Connection:
     async def _first_bytes(self) -> bytes:
         """Web connections are opened ahead of need. Elsewhere, silence means the server speaks first."""
         where = self._destination
-        verdict = self._session.judge.decide_host(where.host, where.port)
+        verdict = self._session.snapshot.judge.decide_host(where.host, where.port)
         patient = where.tls or (verdict.allowed and where.port in WEB_PORTS)
         with trio.move_on_after(float("inf") if patient else limits.SILENT_CLIENT_SECONDS) as waiting:
             try:
@@ -80,13 +84,13 @@ class Connection:
         return received
 
     def _not_http(self) -> Refusal:
-        where = self._destination
-        verdict = self._session.judge.decide_host(where.host, where.port)
-        rule = f'{{host: "{where.host}:{where.port}", protocol: {"tls" if where.tls else "tcp"}}}'
-        message = f"The connection was not HTTP. To allow it, add {rule} under `allow`."
-        if verdict.reason is Reason.DENIED_BY_RULE:
-            return Refusal(verdict)
-        return refusal(Reason.NOT_HTTP if verdict.allowed else verdict.reason, message)
+        where, snapshot = self._destination, self._session.snapshot
+        request = Request(where.host, where.port, "", "", where.tls)
+        if isinstance(verdict := admit(snapshot, request, Facts()), Refusal):
+            return Refusal(advised(snapshot, request, Facts(), verdict.decision))
+        return refusal(
+            Reason.NOT_HTTP, "The connection was not HTTP, and began before its rule: connect again."
+        )
 
     async def _accept_tls(self, received: bytes) -> None:
         host = self._destination.host
@@ -121,12 +125,14 @@ async def serve_http(
         if destination not in pools:
             for stale in list(pools):  # HTTP/1 has one request at a time
                 pools.pop(stale).close()
-            pools[destination] = Upstreams(session, connections, offer_http2=http2)
+            pools[destination] = Upstreams(connections, offer_http2=http2)
         exchanges.start_soon(Exchange(session, destination, channel, pools[destination]).run)
 
     def on_malformed(decision: Decision) -> None:
         host, port = (where.host, where.port) if where else ("", None)
-        session.record("http", host, port, decision, None if http2 else decision.reason.status)
+        session.record(
+            "http", host, port, decision, None if http2 else decision.status or decision.reason.status
+        )
         if not http2:
             client.queue(refusal_bytes(decision))
 

@@ -5,18 +5,21 @@ import re
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import trio
 
 from keyless_gateway import company_proxy, limits
-from keyless_gateway.errors import Broken, Refusal, refusal
+from keyless_gateway.admission.facts import Facts
+from keyless_gateway.admission.snapshot import Way
+from keyless_gateway.errors import Broken, refusal
 from keyless_gateway.network import Network, connect_to_any
-from keyless_gateway.session import Session
+from keyless_gateway.passage import Passage
 from keyless_gateway.streams import ByteStream
 from keyless_gateway.tls import TlsStream, upstream_context
 from keyless_policies.addresses import Address
-from keyless_policies.decide import Decision, Judge, Request
+from keyless_policies.decide import Request
 from keyless_policies.hosts import as_address
 from keyless_policies.proxies import Proxy
 from keyless_policies.reasons import Reason
@@ -26,69 +29,70 @@ _LOCAL_NAME = re.compile(r"[^.]*|.*\.(internal|local|localhost|localdomain)")
 
 class Dialled(NamedTuple):
     stream: ByteStream
+    way: Way
     address: Address | None  # None if only the proxy could resolve the name
     forwarder: Proxy | None = None  # the stream leads to this proxy, which takes whole URLs
+    is_local: bool = False  # its name is one of a private network's
+
+    def at(self, facts: Facts) -> Facts:
+        """The facts of a request that takes this connection. A route is the user's own word, and is not vetted."""
+        addresses = (self.address,) if self.address and not self.way.route else ()
+        if (addresses, self.is_local) == (facts.addresses, facts.is_private):
+            return facts
+        return replace(facts, addresses=addresses, is_private=self.is_local)
 
 
-async def dial(
-    session: Session, judge: Judge, request: Request, decision: Decision, *, plain: bool = False
-) -> Dialled:
+async def dial(passage: Passage, *, plain: bool = False) -> Dialled:
     """`plain` is for HTTP/1 without TLS, which proxies forward and will not tunnel."""
-    host, port, network = request.host, request.port, session.network
+    request, network, way = passage.request, passage.session.network, passage.grant().way
+    host, port, is_local = request.host, request.port, False
     with _failures_refused(request):
         addresses: Sequence[Address] = []
-        if route := judge.policy.upstream.route(host, port):
+        if route := way.route:
             addresses, port = [route[0]], route[1]
         else:
             try:
                 addresses = [literal] if (literal := as_address(host)) else await network.resolve(host)
             except OSError:
-                if not session.proxies.choose(host, port, (), plain=plain):
+                if not way.proxies.choose(host, port, (), plain=plain):
                     raise
-                if _LOCAL_NAME.fullmatch(host) and not decision.private:
-                    raise refusal(
-                        Reason.PRIVATE_ADDRESS, f"{host} is a local name: its rule needs `private: true`."
-                    ) from None
-            for address in addresses:
-                if denial := judge.vet(request, decision, address):
-                    raise Refusal(denial)
-        if not (proxy := session.proxies.choose(host, request.port, addresses, plain=plain)):
-            return Dialled(*await connect_to_any(network, addresses, port))
+            is_local = not addresses and bool(_LOCAL_NAME.fullmatch(host))
+            passage.learn(replace(passage.facts, addresses=tuple(addresses), is_private=is_local))
+            if passage.grant().way != way:  # what was vetted is no longer where it goes
+                return await dial(passage, plain=plain)
+        if not (proxy := way.proxies.choose(host, request.port, addresses, plain=plain)):
+            stream, address = await connect_to_any(network, addresses, port)
+            return Dialled(stream, way, address)
         # Few company networks route IPv6.
         chosen = min(addresses, key=lambda address: address.version, default=None)
-        stream = await _reach_proxy(network, judge, proxy)
+        stream = await _reach_proxy(network, way, proxy)
         if plain and not route:
-            return Dialled(stream, chosen, proxy)
+            return Dialled(stream, way, chosen, proxy, is_local)
         try:
-            return Dialled(await company_proxy.tunnel(stream, proxy, str(chosen or host), port), chosen)
+            return Dialled(
+                await company_proxy.tunnel(stream, proxy, str(chosen or host), port),
+                way,
+                chosen,
+                None,
+                is_local,
+            )
         except BaseException:
             stream.close()
             raise
 
 
-async def _reach_proxy(network: Network, judge: Judge, proxy: Proxy) -> ByteStream:
+async def _reach_proxy(network: Network, way: Way, proxy: Proxy) -> ByteStream:
     place = Request(proxy.host, proxy.port, "", "")
     with _failures_refused(place, "the proxy "):
         addresses = [literal] if (literal := as_address(proxy.host)) else await network.resolve(proxy.host)
         stream, _ = await connect_to_any(network, addresses, proxy.port)
-    return await secure(stream, judge, place, ("http/1.1",)) if proxy.tls else stream
+    return await secure(stream, way, place, ("http/1.1",)) if proxy.tls else stream
 
 
-def check_still_reachable(
-    before: Judge, now: Judge, request: Request, decision: Decision, address: Address | None
-) -> None:
-    """Raise the refusal, if a new policy would not have made the connection that an old one did."""
-    route = now.policy.upstream.route(request.host, request.port)
-    if route != before.policy.upstream.route(request.host, request.port):
-        raise refusal(Reason.UPSTREAM_FAILED, f"The policy changed the route to {request.host}.")
-    if address and not route and (denial := now.vet(request, decision, address)):
-        raise Refusal(denial)
-
-
-async def secure(stream: ByteStream, judge: Judge, request: Request, protocols: tuple[str, ...]) -> TlsStream:
+async def secure(stream: ByteStream, way: Way, request: Request, protocols: tuple[str, ...]) -> TlsStream:
     """Start TLS, verified for the request's host. On failure the stream is closed."""
     try:
-        context = await trio.to_thread.run_sync(upstream_context, judge.policy.upstream.ca_pem, protocols)
+        context = await trio.to_thread.run_sync(upstream_context, way.ca_pem, protocols)
         with _failures_refused(request):
             secured = TlsStream(stream, context, server_name=request.host)
             await secured.handshake()

@@ -85,7 +85,9 @@ def _look_up(session: Session, name: str) -> tuple[int, IPv4Address | None]:
             return _REFUSED, None
         entry = session.entry("dns", host, None)
         entry.decided(
-            session.judge.decide_host(host) if valid else deny(Reason.BAD_REQUEST, "Not a host name.")
+            session.snapshot.judge.decide_host(host)
+            if valid
+            else deny(Reason.BAD_REQUEST, "Not a host name.")
         )
         entry.end()
         # A denied name gets an address too, so that its client reads a refusal and not a failed lookup.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from keyless_gateway import limits
 from keyless_policies.decide import Decision, deny
 from keyless_policies.errors import KeylessError
 from keyless_policies.reasons import Reason
@@ -30,8 +31,19 @@ class Broken(Exception):
     """The other end of a connection went away, or stopped making sense."""
 
 
-def refusal(reason: Reason, message: str, rule: str | None = None) -> Refusal:
-    return Refusal(deny(reason, message, rule))
+class StaleGrant(Exception):
+    """A bug of ours: a value was asked for with no current grant for it."""
+
+
+def refusal(reason: Reason, message: str, rule: str | None = None, status: int | None = None) -> Refusal:
+    return Refusal(deny(reason, message, rule, status))
+
+
+def body_too_large() -> Refusal:
+    message = (
+        f"A body that has to be searched or signed may have at most {limits.BODY_BYTES // limits.MIB} MiB."
+    )
+    return refusal(Reason.LIMIT_REACHED, message, status=413)
 
 
 def fault(error: BaseException) -> Decision:

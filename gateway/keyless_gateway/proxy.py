@@ -28,7 +28,7 @@ _RETRY_SECONDS = 0.05
 async def serve_proxy(listener: trio.socket.SocketType, session: Session, token: str) -> None:
     """Runs until cancelled."""
     slots = trio.CapacityLimiter(limits.CONNECTIONS)
-    async with trio.open_nursery() as nursery:
+    async with session.serving() as nursery:
         while True:
             try:
                 stream = SocketStream((await listener.accept())[0])

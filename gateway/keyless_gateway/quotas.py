@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import trio
 
 from keyless_gateway import limits
+from keyless_gateway.admission.grants import Charge
 from keyless_gateway.errors import Refusal, refusal
-from keyless_policies.decide import Decision, deny
+from keyless_policies.decide import deny
 from keyless_policies.reasons import Reason
 
 
@@ -25,23 +26,19 @@ class Quotas:
         self._held: dict[object, int] = {}
         self._held_in_all = 0
 
-    def charge(self, decision: Decision, secrets: Collection[str] = ()) -> None:
+    def charge(self, charges: Iterable[Charge]) -> None:
         """Count a request against every limit that it falls under, or against none if one is reached."""
         now, charged = trio.current_time(), {}
-        for rule, secret in decision.limited:
-            if not rule.limit or not (secret is None or secret in secrets):
-                continue
-            # By what the rule matches, so that loading the policy again forgives nothing.
-            key = (rule.host, rule.methods, rule.paths, rule.protocol)
-            charged[key] = usage = self._usage[key]
+        # A limit in all is named first, as waiting does not help with that.
+        for charge in sorted(charges, key=self._is_used_up, reverse=True):
+            rule = charge.rule
+            assert rule.limit
+            charged[charge.counter] = usage = self._usage[charge.counter]
             while usage.recent and usage.recent[0] <= now - 60:
                 usage.recent.popleft()
-            if usage.total >= (rule.limit.total or math.inf):
-                raise refusal(
-                    Reason.LIMIT_REACHED,
-                    f"The limit of {rule.limit.total} in all for {rule.describe()} is used up.",
-                    rule.origin,
-                )
+            if self._is_used_up(charge):
+                message = f"The limit of {rule.limit.total} in all for {rule.describe()} is used up."
+                raise refusal(Reason.LIMIT_REACHED, message, rule.origin, status=403)  # clients retry a 429
             if len(usage.recent) >= (rule.limit.per_minute or math.inf):
                 message = f"The limit of {rule.limit.per_minute} a minute for {rule.describe()} is reached."
                 wait = math.ceil(usage.recent[0] + 60 - now)
@@ -49,6 +46,10 @@ class Quotas:
         for usage in charged.values():
             usage.total += 1
             usage.recent.append(now)
+
+    def _is_used_up(self, charge: Charge) -> bool:
+        limit = charge.rule.limit
+        return self._usage[charge.counter].total >= ((limit and limit.total) or math.inf)
 
     def hold(self, holder: object, count: int) -> None:
         """Say how many bytes something now holds, and with 0 that it is done."""

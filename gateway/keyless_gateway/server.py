@@ -45,7 +45,7 @@ def load_protocols() -> None:
 async def serve(wire: Wire, session: Session) -> None:
     """Runs until cancelled."""
     slots = trio.CapacityLimiter(limits.CONNECTIONS)
-    async with trio.open_nursery() as nursery:
+    async with session.serving() as nursery:
         nursery.start_soon(_answer_queries, wire, session)
         while True:
             nursery.start_soon(_serve_connection, await wire.accept(), session, slots)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from keyless.errors import (
     BuildError,
+    DiskError,
     EngineError,
     ExecError,
     FileError,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from keyless.library.operations import ExecResult, Output
     from keyless.library.provider import ContainerProvider, Provider
     from keyless.library.sandboxes import AsyncSandbox, Sandbox
-    from keyless_gateway.errors import AuditError, SecretError
+    from keyless_gateway import AuditError, SecretError
 
 __all__ = [
     "AsyncSandbox",
@@ -31,6 +32,7 @@ __all__ = [
     "AuditError",
     "BuildError",
     "ContainerProvider",
+    "DiskError",
     "EngineError",
     "ExecError",
     "ExecResult",
@@ -52,7 +54,7 @@ __all__ = [
 ]
 
 _LATE_MODULES = (
-    "keyless_gateway.errors",
+    "keyless_gateway",
     "keyless.library.operations",
     "keyless.library.handles",
     "keyless.library.sandboxes",

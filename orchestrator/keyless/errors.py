@@ -31,6 +31,10 @@ class WorkspaceError(KeylessError):
     """A folder cannot be mounted or copied, or doing so would undo a promise."""
 
 
+class DiskError(KeylessError):
+    """One of keyless's own files cannot be written, as when its disk is full."""
+
+
 class NotAccepted(KeylessError):
     """A sandbox could have changed this policy, and the user has not seen the difference."""
 

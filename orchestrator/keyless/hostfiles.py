@@ -1,5 +1,6 @@
 """The host's files: descriptors, locks, whole writes, and where paths lead."""
 
+import errno
 import fcntl
 import os
 import resource
@@ -8,6 +9,8 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+
+from keyless.errors import DiskError
 
 _SOCKET_PATH_BYTES = 100
 _POLL_SECONDS = 0.05
@@ -23,7 +26,9 @@ def allow_many_descriptors() -> None:
 @contextmanager
 def try_lock(path: Path) -> Iterator[bool]:
     """Whether this block holds the lock. The file exists only while someone does."""
-    with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with writing(path):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    with os.fdopen(descriptor, "w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             held = os.path.samestat(os.fstat(file.fileno()), path.stat())
@@ -48,21 +53,31 @@ async def locked(path: Path) -> AsyncIterator[None]:
         await trio.sleep(_POLL_SECONDS)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = ": make room on its disk" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        raise DiskError(f"cannot write {path} ({error.strerror}){fix}") from None
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """A reader sees the old file or the new one. It keeps its mode and owner, and a new one is private."""
     path = path.resolve()
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".keyless-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            with suppress(FileNotFoundError, PermissionError):
-                os.fchmod(descriptor, stat.S_IMODE((before := path.stat()).st_mode))
-                os.fchown(descriptor, before.st_uid, before.st_gid)
-            os.fsync(descriptor)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    with writing(path):
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".keyless-")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                with suppress(FileNotFoundError, PermissionError):
+                    os.fchmod(descriptor, stat.S_IMODE((before := path.stat()).st_mode))
+                    os.fchown(descriptor, before.st_uid, before.st_gid)
+                os.fsync(descriptor)
+            Path(temporary).replace(path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
 
 
 @contextmanager

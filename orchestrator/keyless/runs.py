@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keyless.errors import UsageError
 from keyless.hostfiles import write_whole
 from keyless.settings import Settings
 from keyless.version import VERSION
-from keyless_gateway.audit.chain import signing_key
-from keyless_gateway.audit.reader import Record, is_live, read_records
-from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import AuditError
+from keyless_gateway import AuditError, Record, is_live, read_records
+
+if TYPE_CHECKING:
+    from keyless_gateway import Recording
 
 
 def new_run_id() -> str:
@@ -26,13 +26,20 @@ def new_run_id() -> str:
     return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03x}{os.urandom(2).hex()}"
 
 
-def open_log(settings: Settings, run_id: str, chosen: Path | None, about: Mapping[str, object]) -> AuditLog:
-    usual, key = settings.state_folder("runs") / f"{run_id}.jsonl", signing_key(settings.state_folder("keys"))
-    log = AuditLog(chosen or usual, {"run": run_id, "keyless": VERSION, **about}, key, settings.log_size)
-    if chosen:
-        with suppress(OSError):  # it only lets `keyless log` find the run by its id
-            usual.symlink_to(chosen.absolute())
-    return log
+def recording(
+    settings: Settings, run_id: str, chosen: Path | None, sandbox: str, about: Mapping[str, object]
+) -> "Recording":
+    from keyless_gateway import Recording  # it brings trio, which reading a log does without
+
+    about = {"run": run_id, "keyless": VERSION, **about}
+    path = chosen or settings.state_folder("runs") / f"{run_id}.jsonl"
+    return Recording(path, settings.state_folder("keys"), settings.log_size, sandbox, about)
+
+
+def link_log(settings: Settings, run_id: str, log: Path) -> None:
+    """Lets `keyless log` find a run by its id, wherever its log is."""
+    with suppress(OSError):
+        (settings.state_folder("runs") / f"{run_id}.jsonl").symlink_to(log.absolute())
 
 
 def header_of(log: Path) -> Record:

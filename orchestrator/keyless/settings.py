@@ -11,8 +11,7 @@ import platformdirs
 from pydantic import AfterValidator, Field, ValidationError, create_model
 
 from keyless.errors import UsageError
-from keyless_gateway import limits
-from keyless_gateway.names import DEFAULT_POOL
+from keyless_gateway import DEFAULT_POOL, LOG_BYTES
 from keyless_policies import yamlfile
 from keyless_policies.model import Setting
 from keyless_policies.options import SandboxOptions
@@ -39,7 +38,7 @@ class Settings(SandboxOptions):
     """The Debian image that the default and sidecar images are built on."""
     build_memory: Annotated[Size, Field(ge=0)] = 0
     """The memory limit of each build step. 0 turns it off."""
-    log_size: Annotated[Size, Field(ge=0)] = limits.LOG_BYTES
+    log_size: Annotated[Size, Field(ge=0)] = LOG_BYTES
     """The size at which a run's audit log takes no new request. 0 turns it off."""
     address_pool: Annotated[IPv4Network, AfterValidator(_pool)] = DEFAULT_POOL
     """The range that names resolve into inside a sandbox."""

@@ -20,6 +20,7 @@ from keyless_policies.model import (
     EnvSource,
     Expectation,
     FileSource,
+    Findings,
     Input,
     IssuedSource,
     Limit,
@@ -73,7 +74,12 @@ def rules_of(part: Part, sections: Sequence[AllowSection | DenySection], *locati
         )
         if isinstance(section, DenySection):
             every_port = HostPattern.parse(section.host, default_ports=None)
-            rules.append(replace(rule, host=every_port, status=section.status, quiet=section.quiet))
+            conditions = _conditions(graphql=section.graphql)
+            rules.append(
+                replace(
+                    rule, host=every_port, status=section.status, quiet=section.quiet, conditions=conditions
+                )
+            )
         else:
             if section.protocol != "http" and location[0] == "secrets":
                 problem = f"a secret cannot be bound to `protocol: {section.protocol}`, which the gateway does not read"
@@ -91,14 +97,20 @@ def rules_of(part: Part, sections: Sequence[AllowSection | DenySection], *locati
                     follow=follow,
                     protocol=section.protocol,
                     limit=limit,
+                    conditions=_conditions(lfs=section.lfs),
+                    withhold=frozenset(section.withhold),
                 )
             )
     return rules
 
 
+def _conditions(**given: Sequence[str]) -> Findings:
+    return tuple((key, frozenset(values)) for key, values in given.items() if values)
+
+
 def _as_written(part: Part, section: Section) -> dict[str, Any]:
     """With whole paths, so that it can stand in another file."""
-    data = section.model_dump(mode="json", exclude_unset=True, by_alias=True, exclude={"to"})
+    data = section.model_dump(mode="json", exclude_unset=True, by_alias=True, exclude={"to", "also_to"})
     for holder in (data, data.get("from") or {}):
         holder |= {key: str(part.resolve(holder[key])) for key in ("ca", "file", "dotenv") if holder.get(key)}
     return data
@@ -131,49 +143,70 @@ def registries_of(part: Part) -> list[Registry]:
 
 
 def secrets_of(own: list[Part], used: list[Part]) -> dict[str, Secret]:
-    secrets: dict[str, Secret] = {}
+    """In the top file, a section with no `to` amends the secret that another part defines."""
+    top, secrets = own[0], dict[str, Secret]()
     for part in [*used, *own]:
         for name, section in part.document.secrets.items():
-            earlier = secrets.get(name)
-            if earlier and part is own[0] and section.model_fields_set == {"source"}:
-                secrets[name] = replace(
-                    earlier,
-                    source=_source(part, name, section.source),
-                    as_written={**earlier.as_written, **_as_written(part, section)},
+            if part is top and not section.to:
+                continue
+            if earlier := secrets.get(name):
+                fix = "write `also_to` for `to`" if part is top else "remove one of the two"
+                raise part.source.error(
+                    ("secrets", name), f"{name} is already defined at {earlier.origin}: {fix}"
                 )
-            elif earlier:
-                problem = f"{name} is already defined at {earlier.origin}: remove one of the two"
-                raise part.source.error(("secrets", name), problem)
-            else:
-                secrets[name] = _secret(part, name, section)
-                if section.capture:
-                    secrets[f"{name}.tokens"] = _issued(part, secrets[name], section.capture)
+            secrets[name] = _secret(part, top, name, section)
+            if section.capture:
+                secrets[f"{name}.tokens"] = _issued(part, secrets[name], section.capture, part is top)
+    for name in top.document.secrets:
+        if name not in secrets:
+            raise _unbound(top, name)
     if len(signers := [secret for secret in secrets.values() if "AWS_ACCESS_KEY_ID" in secret.variables]) > 1:
         raise PolicyError(f"{signers[1].origin}: {signers[0].name} already sets the AWS variables: keep one")
     return secrets
 
 
-def _issued(part: Part, parent: Secret, section: CaptureSection) -> Secret:
-    has_places = "places" in section.model_fields_set
+def _issued(part: Part, parent: Secret, section: CaptureSection, is_tops: bool) -> Secret:
+    has_places, where = "places" in section.model_fields_set, ("secrets", parent.name, "capture")
+    issuers = tuple(rules_of(part, section.issuers, *where, "from")) or None
     return replace(
         parent,
         name=f"{parent.name}.tokens",
-        source=IssuedSource(parent.name, frozenset(section.fields), not has_places),
-        to=tuple(rules_of(part, section.to, "secrets", parent.name, "capture", "to")),
+        source=IssuedSource(parent.name, frozenset(section.fields), not has_places, issuers),
+        to=tuple(rules_of(part, section.to, *where, "to")),
         places=frozenset(section.places) if has_places else parent.places | {"header"},
         prefix=None,
         scrub=True,
+        to_key=".".join([*where, "to"]) if is_tops else None,
     )
 
 
-def _secret(part: Part, name: str, section: SecretSection) -> Secret:
+def _unbound(part: Part, name: str) -> PolicyError:
+    problem = f"{name} has no `to`: name the hosts that may see it, as in `to: [api.example.com]`"
+    return part.source.error(("secrets", name), problem)
+
+
+def _secret(part: Part, top: Part, name: str, section: SecretSection) -> Secret:
     if not section.to:
-        problem = f"{name} has no `to`: name the hosts that may see it, as in `to: [api.example.com]`"
-        raise part.source.error(("secrets", name), problem)
+        raise _unbound(part, name)
+    if section.also_to:
+        problem = "`also_to` is for the top file, to add to a secret that is defined elsewhere: put these under `to`"
+        raise part.source.error(("secrets", name, "also_to"), problem)
+    to, source = rules_of(part, section.to, "secrets", name, "to"), _source(part, name, section.source)
+    as_written = _as_written(part, section)
+    if part is not top and (amendment := top.document.secrets.get(name)) and not amendment.to:
+        for key in sorted(amendment.model_fields_set & {"type", "capture"}):
+            problem = f"`{key}` belongs where {name} is defined, at {part.source.origin('secrets', name)}"
+            raise top.source.error(("secrets", name, key), problem)
+        to += rules_of(top, amendment.also_to, "secrets", name, "also_to")
+        source = _source(top, name, amendment.source) if amendment.source else source
+        section = section.model_copy(
+            update={key: getattr(amendment, key) for key in amendment.model_fields_set}
+        )
+        as_written |= _as_written(top, amendment)
     return Secret(
         name,
-        _source(part, name, section.source),
-        tuple(rules_of(part, section.to, "secrets", name, "to")),
+        source,
+        tuple(to),
         part.source.origin("secrets", name),
         headers=CREDENTIAL_HEADERS.union(section.headers),
         places=frozenset(section.places),
@@ -181,8 +214,10 @@ def _secret(part: Part, name: str, section: SecretSection) -> Secret:
         prefix=section.prefix,
         exclusive=section.exclusive,
         scrub=section.scrub,
-        as_written=_as_written(part, section),
+        as_written=as_written,
         phases=frozenset(section.phases) or None,
+        beside=frozenset(section.beside),
+        to_key=f"secrets.{name}.{'to' if part is top else 'also_to'}",
     )
 
 

@@ -1,5 +1,7 @@
 """How rules relate to each other, for finding the ones that can never take effect."""
 
+from dataclasses import replace
+
 from keyless_policies.errors import PolicyError
 from keyless_policies.model import Policy, Rule
 
@@ -34,12 +36,33 @@ def check_bindings(policy: Policy) -> None:
                 )
 
 
+def displaced_by(policy: Policy, rule: Rule) -> list[Rule]:
+    """The first allow rule for a host stops its secrets' own rules from allowing anything. These stand in for them."""
+    named = [each for each in policy.allow if each.protocol == "http"]
+    displaced: dict[Rule, None] = {}
+    for binding in (
+        each for secret in policy.secrets.values() for each in secret.to if rule.protocol == "http"
+    ):
+        if not rule.host.covers_hosts_of(binding.host) and binding.host.covers_hosts_of(rule.host):
+            binding = replace(binding, host=rule.host.on_ports_of(binding.host))
+        if (
+            rule.host.covers_hosts_of(binding.host)
+            and not (
+                covers(rule, binding) and rule.private >= binding.private and rule.follow >= binding.follow
+            )
+            and not any(other.host.covers_hosts_of(binding.host) for other in named)
+        ):
+            displaced[replace(binding, limit=None)] = None  # the binding goes on counting its secret's uses
+    return list(displaced)
+
+
 def covers(outer: Rule, inner: Rule) -> bool:
     """Whether the outer rule matches every request that the inner one does."""
     return (
         outer.host.covers_hosts_of(inner.host)
         and _includes(outer.host.ports, inner.host.ports)
         and _includes(outer.methods, inner.methods)
+        and all(_includes(values, dict(inner.conditions).get(key)) for key, values in outer.conditions)
         and (
             outer.paths is None
             or any(path.text == "/**" for path in outer.paths)

@@ -1,6 +1,5 @@
-"""A policy's verdict on a request. The gateway, its log and `policy explain` all use this one answer."""
+"""What a policy's rules say of a request. The gateway's `admit` makes a verdict of that."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,8 +8,8 @@ from urllib.parse import urlsplit
 
 from keyless_policies.addresses import Address, Scope, destinations, scope_of
 from keyless_policies.errors import PolicyError
-from keyless_policies.hosts import WEB_PORTS, as_address, format_authority, parse_authority
-from keyless_policies.model import Policy, Rule, Secret
+from keyless_policies.hosts import WEB_PORTS, as_address, format_authority, format_host, parse_authority
+from keyless_policies.model import Findings, Policy, Rule, Secret
 from keyless_policies.readings import AS_SENT, Reading, as_sent, readings_of
 from keyless_policies.reasons import Reason
 
@@ -22,6 +21,7 @@ class Request:
     method: str
     path: str
     tls: bool = True
+    facts: Findings = ()  # a condition whose key is missing here is taken to be harmless
 
     @classmethod
     def from_url(cls, method: str, url: str) -> Self:
@@ -41,9 +41,8 @@ class Request:
 
     @property
     def url(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
         port = "" if self.port == (443 if self.tls else 80) else f":{self.port}"
-        return f"{'https' if self.tls else 'http'}://{host}{port}{self.path}"
+        return f"{'https' if self.tls else 'http'}://{format_host(self.host)}{port}{self.path}"
 
     def __str__(self) -> str:
         return f"{self.method or 'A connection to'} {self.authority}{as_sent(self.path)[:200]}"
@@ -61,6 +60,12 @@ class Decision:
     follow: frozenset[str] = frozenset()
     protocol: str = "http"
     limited: frozenset[tuple[Rule, str | None]] = frozenset()  # with the secret, if only its use counts
+    withheld: frozenset[str] = frozenset()  # fields of the response
+    unread: frozenset[str] = frozenset()  # the keys of conditions that the request has no facts for
+    advice: tuple[
+        tuple[str, str], ...
+    ] = ()  # rules that would allow it, each after the key that it goes under
+    lasts: bool = False  # though its reason is one that usually passes
     retry_after: int | None = None
     status: int | None = None
     quiet: bool = False
@@ -69,9 +74,15 @@ class Decision:
     def allowed(self) -> bool:
         return self.verdict == "allow"
 
+    @property
+    def may_pass(self) -> bool:
+        """Whether trying again can help, with nothing changed."""
+        passing = (Reason.UPSTREAM_FAILED, Reason.SECRET_UNAVAILABLE, Reason.AUDIT_FAILED)
+        return not self.lasts and ((self.status or self.reason.status) == 429 or self.reason in passing)
 
-def deny(reason: Reason, message: str, rule: str | None = None) -> Decision:
-    return Decision("deny", reason, rule, message)
+
+def deny(reason: Reason, message: str, rule: str | None = None, status: int | None = None) -> Decision:
+    return Decision("deny", reason, rule, message, status=status)
 
 
 class HostRules(NamedTuple):
@@ -83,6 +94,7 @@ class HostRules(NamedTuple):
     bindings_allow: bool  # no allow rule names the host, so its secrets' rules stand in
     patterns: tuple[str, ...]
     tunnels: tuple[Rule, ...]
+    conditional: tuple[Rule, ...]
 
 
 class Judge:
@@ -92,8 +104,9 @@ class Judge:
         self.phase = phase
         self._bindings = [(s, rule) for s in policy.secrets.values() if s.usable_in(phase) for rule in s.to]
         self.rules_for = lru_cache(maxsize=256)(self._rules_for)
+        self.decide = lru_cache(maxsize=64)(self._decide)
 
-    def decide(self, request: Request) -> Decision:
+    def _decide(self, request: Request) -> Decision:
         if self.policy.mode == "none":
             return deny(
                 Reason.NOT_ALLOWED, f"{request}: this sandbox has no network.", self.policy.mode_origin
@@ -102,7 +115,7 @@ class Judge:
         if rules.tunnels and (tunnel := self.decide_tunnel(request.host, request.port)):
             return tunnel
         readings = _readings(request, rules.patterns)
-        first, *others = (self._decide(request, rules, *reading) for reading in readings.items())
+        first, *others = (self._decide_as_read(request, rules, *reading) for reading in readings.items())
         if dissent := next((other for other in others if other.allowed != first.allowed), None):
             return ambiguous(request, first.rule or dissent.rule)
         if not first.allowed:
@@ -117,8 +130,14 @@ class Judge:
                 unsure_secrets=unsure,
                 private=private,
                 follow=first.follow.intersection(*(o.follow for o in others)),
+                limited=first.limited.union(*(other.limited for other in others)),
+                withheld=first.withheld.union(*(other.withheld for other in others)),
             )
-            first = replace(first, limited=first.limited.union(*(other.limited for other in others)))
+        if rules.conditional:
+            keys = {
+                key for rule in rules.conditional if may_match(rule, request) for key, _ in rule.conditions
+            }
+            first = replace(first, unread=frozenset(keys - dict(request.facts).keys()))
         return self._vet_literal(request, first)
 
     def vet(self, request: Request, decision: Decision, address: Address) -> Decision | None:
@@ -130,12 +149,10 @@ class Judge:
                     return refusal
         scope = scope_of(address)
         if scope is Scope.FORBIDDEN:
-            message = f"{request.host} is a link-local or cloud metadata address, which no rule can open."
+            message = f"{request.host} is a link-local or cloud metadata address."
             return deny(Reason.PRIVATE_ADDRESS, message)
         if scope is Scope.PRIVATE and not decision.private:
-            rule = f"{{host: {json.dumps(request.authority)}, private: true}}"
-            message = f"{request.host} is on a private network. To allow it, add {rule} under `allow`."
-            return deny(Reason.PRIVATE_ADDRESS, message, decision.rule)
+            return on_private_network(request, decision)
         return None
 
     def decide_host(self, host: str, port: int | None = None) -> Decision:
@@ -148,7 +165,7 @@ class Judge:
         if policy.mode == "none":
             return deny(Reason.NOT_ALLOWED, "This sandbox has no network.", policy.mode_origin)
         for rule in matching(policy.deny):
-            if not (rule.methods or rule.paths) and (port or rule.host.ports is None):
+            if not (rule.methods or rule.paths or rule.conditions) and (port or rule.host.ports is None):
                 return _denied_by(rule, host)
         for rule in matching(policy.allow):
             return Decision("allow", Reason.ALLOWED_BY_RULE, rule.origin)
@@ -206,15 +223,18 @@ class Judge:
         bindings = tuple((secret, rule) for secret, rule in bound if rule.host.matches_port(port))
         rules = (*denials, *allowances, *(rule for _, rule in bindings))
         patterns = tuple({path.text for rule in rules for path in rule.paths or ()})
-        return HostRules(denials, allowances, bindings, not named, patterns, tunnels)
+        conditional = tuple(rule for rule in rules if rule.conditions)
+        return HostRules(denials, allowances, bindings, not named, patterns, tunnels, conditional)
 
-    def _decide(self, request: Request, rules: HostRules, reading: Reading, path: str) -> Decision:
+    def _decide_as_read(self, request: Request, rules: HostRules, reading: Reading, path: str) -> Decision:
         if refusal := _denied(request, rules, reading, path):
             return refusal
 
         def applies(rule: Rule) -> bool:
-            return _has_method(rule, request) and (
-                rule.paths is None or any(pattern.matches(path, reading) for pattern in rule.paths)
+            return (
+                _has_method(rule, request)
+                and (rule.paths is None or any(pattern.matches(path, reading) for pattern in rule.paths))
+                and all(dict(request.facts).get(key, values) <= values for key, values in rule.conditions)
             )
 
         bound = [(secret, rule) for secret, rule in rules.bindings if applies(rule)]
@@ -225,9 +245,12 @@ class Judge:
             reason, allowing = Reason.ALLOWED_BY_RULE, list(filter(applies, rules.allow))
         limited = frozenset[tuple[Rule, str | None]](
             [
-                *((rule, None) for rule in allowing if rule.limit),
+                *((rule, None) for rule in allowing if rule.limit and not rules.bindings_allow),
                 *((rule, s.name) for s, rule in bound if rule.limit),
             ]
+        )
+        withheld = frozenset[str]().union(
+            *(rule.withhold for rule in (*allowing, *(rule for _, rule in bound)))
         )
         if allowing:
             private = any(rule.opens_private for rule in allowing)
@@ -240,26 +263,32 @@ class Judge:
                 private=private,
                 follow=follow,
                 limited=limited,
+                withheld=withheld,
             )
         if self.policy.mode == "public":
             return Decision(
-                "allow", Reason.ALLOWED_BY_MODE, self.policy.mode_origin, secrets=secrets, limited=limited
+                "allow",
+                Reason.ALLOWED_BY_MODE,
+                self.policy.mode_origin,
+                secrets=secrets,
+                limited=limited,
+                withheld=withheld,
             )
         if asked := self._as_guest(request.host):
             return asked
-        if rules.bindings and rules.bindings_allow:
-            fix = f"add {narrow_rule(request)} under `allow`, with the rules of the secrets bound there"
-        elif rules.allow or rules.bindings:
-            fix = f"add {narrow_rule(request)} under `allow`"
-        else:
-            fix = f"pass --allow {request.authority}, or add {json.dumps(request.authority)} under `allow`"
-        return deny(Reason.NOT_ALLOWED, f"No rule allows {request}. To allow it, {fix}.")
+        return deny(Reason.NOT_ALLOWED, f"No rule allows {request}.")
 
 
-def narrow_rule(request: Request) -> str:
-    """The YAML of a rule for exactly this request."""
-    host, method, path = map(json.dumps, (request.authority, request.method.upper(), as_sent(request.path)))
-    return f"{{host: {host}, methods: [{method}], paths: [{path}]}}"
+def may_match(rule: Rule, request: Request) -> bool:
+    """Whether any server could take the request for one that the rule names."""
+    readings = _readings(request, tuple(path.text for path in rule.paths or ()))
+    return rule.host.matches(request.host, request.port) and any(
+        _resembles(rule, request, *reading) for reading in readings.items()
+    )
+
+
+def on_private_network(request: Request, decision: Decision) -> Decision:
+    return deny(Reason.PRIVATE_ADDRESS, f"{request.host} is on a private network.", decision.rule)
 
 
 def ambiguous(request: Request, rule: str | None) -> Decision:
@@ -278,11 +307,17 @@ def _has_method(rule: Rule, request: Request) -> bool:
     return rule.methods is None or request.method.upper() in rule.methods
 
 
+def _resembles(rule: Rule, request: Request, reading: Reading, path: str) -> bool:
+    return _has_method(rule, request) and (
+        rule.paths is None or any(pattern.resembles(path, reading) for pattern in rule.paths)
+    )
+
+
 def _denied(request: Request, rules: HostRules, reading: Reading, path: str) -> Decision | None:
     for rule in rules.deny:
         if not request.method or (
-            _has_method(rule, request)
-            and (rule.paths is None or any(pattern.resembles(path, reading) for pattern in rule.paths))
+            _resembles(rule, request, reading, path)
+            and all(values.intersection(dict(request.facts).get(key, ())) for key, values in rule.conditions)
         ):
             return _denied_by(rule, request)
     return None
@@ -290,5 +325,5 @@ def _denied(request: Request, rules: HostRules, reading: Reading, path: str) -> 
 
 def _denied_by(rule: Rule, what: object) -> Decision:
     # The message goes to the sandbox, which has no business knowing the host's folders.
-    message = f"{what} is denied by the rule at {rule.origin.rpartition('/')[2]}. Deny rules always win."
+    message = f"{what} is denied by the rule at {rule.origin.rpartition('/')[2]}."
     return Decision("deny", Reason.DENIED_BY_RULE, rule.origin, message, status=rule.status, quiet=rule.quiet)

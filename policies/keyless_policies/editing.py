@@ -39,7 +39,15 @@ def data_of(rule: Rule) -> RuleData:
     paths = [path.text for path in rule.paths or ()]
     limit = rule.limit and {name: count for name, count in asdict(rule.limit).items() if count}
     return rule_data(
-        rule.host.text, methods=sorted(rule.methods or ()), paths=paths, private=rule.private, limit=limit
+        rule.host.text,
+        methods=sorted(rule.methods or ()),
+        paths=paths,
+        protocol=rule.protocol != "http" and rule.protocol,
+        private=rule.private,
+        limit=limit,
+        follow=sorted(rule.follow),
+        withhold=sorted(rule.withhold),
+        **{key: sorted(values) for key, values in rule.conditions},
     )
 
 

@@ -59,9 +59,12 @@ def parse_authority(text: str) -> tuple[str, int | None]:
 
 def format_authority(host: str, port: int) -> str:
     """The shortest pattern that covers a host and port."""
-    if port in WEB_PORTS:
-        return host
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return host if port in WEB_PORTS else f"{format_host(host)}:{port}"
+
+
+def format_host(host: str) -> str:
+    """As it is written before a port."""
+    return f"[{host}]" if ":" in host else host
 
 
 def _split_port(text: str) -> tuple[str, str | None]:
@@ -113,6 +116,10 @@ class HostPattern:
         if below:
             raise ValueError(f"{host!r}: write a range of addresses as in '10.0.0.0/8'")
         return cls(None, False, ip_network(name), ports, text)
+
+    def on_ports_of(self, other: "HostPattern") -> "HostPattern":
+        host, port = _split_port(self.text)[0], _split_port(other.text)[1]
+        return self.parse(host if port is None else f"{format_host(host.strip('[]'))}:{port}")
 
     def spans_public_suffix(self) -> bool:
         return self.below and bool(_icann_suffixes().is_public(self.name or ""))

@@ -22,6 +22,7 @@ from keyless_policies.model import (
     Flags,
     Input,
     Policy,
+    Rule,
     Setting,
 )
 from keyless_policies.schema import (
@@ -72,6 +73,13 @@ def load_policy(
     )
     check_bindings(loaded)
     return loaded
+
+
+def parse_rule(data: object) -> Rule:
+    """One allow rule, as it would stand in a file."""
+    source = yamlfile.Source("rule")
+    part = Part(yamlfile.validate(PolicyDocument, {"allow": [data]}, source), source, Path())
+    return rules_of(part, part.document.allow, "allow")[0]
 
 
 def sandbox_section(

@@ -11,6 +11,7 @@ from keyless_policies.hosts import HostPattern
 from keyless_policies.paths import PathPattern
 
 type Mode = Literal["allowlist", "public", "none"]
+type Findings = tuple[tuple[str, frozenset[str]], ...]  # what inspectors find in a request, by a rule's key
 
 AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 CREDENTIAL_HEADERS = frozenset(
@@ -54,6 +55,8 @@ class Rule:
     limit: Limit | None = None
     status: int | None = None
     quiet: bool = False
+    conditions: Findings = ()
+    withhold: frozenset[str] = frozenset()
 
     @property
     def opens_private(self) -> bool:
@@ -62,7 +65,8 @@ class Rule:
     def describe(self) -> str:
         methods = ",".join(sorted(self.methods)) + " " if self.methods else ""
         methods = methods if self.protocol == "http" else f"{self.protocol} "
-        return " ".join([methods + self.host.text, *(path.text for path in self.paths or ())])
+        conditions = (f"{key}={','.join(sorted(values))}" for key, values in self.conditions)
+        return " ".join([methods + self.host.text, *(path.text for path in self.paths or ()), *conditions])
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,7 @@ class IssuedSource:
     parent: str
     fields: frozenset[str]
     only_headers_elsewhere: bool  # other places count only toward the hosts that issue the tokens
+    issuers: tuple[Rule, ...] | None = None  # None: all of the parent's `to`
 
 
 type Source = EnvSource | FileSource | DotenvSource | CommandSource | IssuedSource
@@ -126,6 +131,8 @@ class Secret:
     exclusive: bool = True
     scrub: bool = True
     phases: frozenset[str] | None = None
+    beside: frozenset[str] = frozenset()
+    to_key: str | None = field(default=None, compare=False)  # where the top file can bind it further
     as_written: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all but `to`
 
     @property
@@ -216,6 +223,7 @@ class Policy:
     secrets: Mapping[str, Secret] = field(default_factory=dict)
     upstream: Upstream = Upstream()
     guest: Guest = Guest()
+    fixed_by: str | None = None  # set where the user's allow rules have no say: what does
     registries: tuple[Registry, ...] = ()
     sandbox: Mapping[str, Setting] = field(default_factory=dict)
     path: Path | None = None

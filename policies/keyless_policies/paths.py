@@ -1,6 +1,7 @@
 """Path patterns: `*` stays within one segment, `**` is any number of segments."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from keyless_policies.readings import AS_SENT, Reading, as_sent, read
@@ -33,7 +34,8 @@ class PathPattern:
 
     def matches(self, path: str, reading: Reading = AS_SENT) -> bool:
         """Whether a path, already read in this way, matches the pattern read in the same way."""
-        return _matches(read(self.text, reading).split("/"), path.split("/"))
+        start, segments = _parts(self.text, reading)
+        return path.startswith(start) and _matches(segments, path.split("/"))
 
     def resembles(self, path: str, reading: Reading = AS_SENT) -> bool:
         """`matches`, ignoring letter case and a final slash as many routers do. For deny rules."""
@@ -48,6 +50,13 @@ class PathPattern:
         if "**" not in other.text:
             return self.matches(other.text)
         return self == other or (self.text.endswith("/**") and self.matches(other.text.split("/**")[0]))
+
+
+@lru_cache(maxsize=4096)
+def _parts(pattern: str, reading: Reading) -> tuple[str, list[str]]:
+    """The text that every match starts with, and the segments."""
+    text = read(pattern, reading)
+    return text.partition("*")[0].removesuffix("/"), text.split("/")
 
 
 def _matches(pattern: list[str], segments: list[str]) -> bool:

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     HOST_MISMATCH = "host_mismatch"
     SECRET_MISDIRECTED = "secret_misdirected"
     FOREIGN_CREDENTIAL = "foreign_credential"
+    ISSUES_CREDENTIALS = "issues_credentials"
     BAD_REQUEST = "bad_request"
     NOT_HTTP = "not_http"
     CLIENT_TLS = "client_tls"

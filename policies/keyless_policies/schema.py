@@ -56,6 +56,12 @@ def _header(text: str) -> str:
     return text.lower()
 
 
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", text):
+        raise ValueError(f"{text!r} is not one name: write a list, as in [one, other]")
+    return text
+
+
 def _proxy(text: str) -> str:
     if text.lower() == "none":
         return "none"
@@ -69,6 +75,7 @@ def _host_alone(value: object) -> object:
 
 type Methods = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_method)]], Field(min_length=1)]
 type Paths = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_path)]], Field(min_length=1)]
+type Names = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_name)]], Field(min_length=1)]
 type Followed = OneOrMany[Annotated[Literal["redirects", "links"], Folded]]
 
 
@@ -105,12 +112,18 @@ class AllowSection(RuleSection):
     """tcp carries anything. tls carries TLS for this name, without decrypting it."""
     limit: LimitSection | None = None
     """How many requests or connections each sandbox may make."""
+    lfs: Annotated[OneOrMany[Annotated[Literal["download", "upload"], Folded]], Field(min_length=1)] = []
+    """Match only Git LFS batch requests for these operations."""
+    withhold: Names = []
+    """JSON fields whose text is taken out of its responses."""
 
     @model_validator(mode="after")
     def _opaque_is_whole(self) -> Self:
-        if self.protocol != "http" and (self.methods or self.paths or self.follow):
+        if self.protocol != "http" and (
+            self.methods or self.paths or self.follow or self.lfs or self.withhold
+        ):
             raise ValueError(
-                f"`protocol: {self.protocol}` is not read, so it cannot have methods, paths or follow"
+                f"`protocol: {self.protocol}` is not read, so it cannot have methods, paths, follow, lfs or withhold"
             )
         if self.protocol == "tcp" and HostPattern.parse(self.host, frozenset()).ports == frozenset():
             raise ValueError(f"`protocol: tcp` needs a port, as in {self.host}:22")
@@ -133,6 +146,8 @@ class DenySection(RuleSection):
     """The status of the refusal, in place of 403."""
     quiet: bool = False
     """The refusal is expected: record it, but keep it apart in summaries."""
+    graphql: Names = []
+    """Match only GraphQL requests that use one of these fields or mutations."""
 
 
 type AllowRules = OneOrMany[Annotated[AllowSection, BeforeValidator(_host_alone, str | AllowSection)]]
@@ -174,6 +189,8 @@ class CaptureSection(Section):
     """The JSON or form fields that hold tokens."""
     to: Annotated[AllowRules, Field(min_length=1)]
     """The requests that may carry those tokens."""
+    issuers: Annotated[AllowRules, Field(min_length=1)] = Field([], alias="from")
+    """The requests whose responses issue them. Default: all of the secret's `to`."""
     places: Places = Field(["header"], alias="in")
     """Where they are swapped. Default: headers, and the secret's own places toward its own hosts."""
 
@@ -187,6 +204,8 @@ class SecretSection(Section):
     """Where the value comes from. Defaults to the variable of the same name."""
     to: AllowRules = []
     """The requests that may carry the value."""
+    also_to: AllowRules = []
+    """For a secret that a preset or a used file defines: further requests that may carry it."""
     headers: OneOrMany[Annotated[Trimmed, AfterValidator(_header)]] = []
     """Headers to swap in, beside the usual credential headers."""
     places: Places = Field(["header"], alias="in")
@@ -197,6 +216,8 @@ class SecretSection(Section):
     """The phases in which it may be used. Left out: all, and in a trial the agent's."""
     exclusive: bool = True
     """The secret's hosts refuse credentials that are not placeholders."""
+    beside: OneOrMany[Trimmed] = []
+    """Ids that may stand beside the placeholder in a credential header, though they look like keys."""
     scrub: bool = True
     """Take the value out of responses. A value under 12 bytes needs false."""
 

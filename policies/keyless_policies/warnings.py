@@ -49,6 +49,7 @@ def _shadowed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Rule]]:
                 and not rule.limit
                 and other.private >= rule.private
                 and other.follow >= rule.follow
+                and other.withhold >= rule.withhold
                 and not (rule.quiet or rule.status)
             )
             if (

@@ -1,5 +1,6 @@
 """These tests need a real engine. Without one they fail: they never skip."""
 
+import json
 import os
 import subprocess
 import time
@@ -8,7 +9,7 @@ from contextlib import closing, suppress
 import pytest
 import trio
 
-from keyless import Sandbox
+from keyless import ContainerProvider, Sandbox
 from keyless.engines.clients import open_client
 from tests.support import toolbox
 from tests.support.api import running_api
@@ -64,6 +65,13 @@ def shell(policy):
 def box(policy):
     with Sandbox(policy, environ={"TOKEN": KEY}) as box:
         yield box
+
+
+@pytest.fixture
+def named_removed(isolated):
+    yield
+    for record in isolated.glob("state/sandboxes/*/record.json"):
+        ContainerProvider().destroy(json.loads(record.read_text())["name"], force=True)
 
 
 class Owner(subprocess.Popen):

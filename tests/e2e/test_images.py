@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import socket
 import tarfile
@@ -195,6 +196,20 @@ def test_a_dockerfile_is_built_from_its_folder_without_what_is_private(context):
     assert run().stdout.split()[-1] == "2"
     assert "RUN lines" in keyless("run", "--dockerfile", context, "--install", "x", code=125).stderr
     assert "keep one" in keyless("run", "--dockerfile", context, "--image", "x", code=125).stderr
+
+
+def test_image_build_keeps_secrets_out_of_the_context_as_a_run_does(context, tmp_path, unique):
+    (context / "Dockerfile").write_text(f"ARG KEYLESS_BASE\nFROM $KEYLESS_BASE\nCOPY . /app\n# {unique}\n")
+    (context / ".env").write_text(f"K={KEY}")
+    (context / "large.log").write_bytes(bytes(2_000_000) + KEY.encode())
+    secrets = {"K": {"to": "a.test", "from": {"dotenv": str(context / ".env")}}}
+    policy = {"secrets": secrets, "sandbox": {"dockerfile": str(context)}}
+    (path := tmp_path / "p.yaml").write_text(json.dumps(policy))
+    image = keyless("image", "build", path, "--secret", "UNSET=a.test").stdout.split()[0]
+    assert keyless("run", "--image", image, "ls", "-A", "/app").stdout == "Dockerfile\n"
+    assert "building" not in keyless("run", "-p", path, "true").stderr
+    (context / "Dockerfile").write_text(f"FROM scratch\nLABEL key={KEY}\n")
+    assert "holds a real value" in keyless("image", "build", path, code=3).stderr
 
 
 def test_a_dockerfile_on_another_base_gets_our_layer_or_says_why_not(context, make_base):

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -12,22 +11,16 @@ from keyless import ContainerProvider, SandboxLost
 from keyless.engines import watchdog
 from keyless.testing import ProviderConformance
 from tests.support.cli import KEYLESS, json_lines, keyless
-from tests.support.matrix import BACKEND
 from tests.support.pki import HOST, KEY
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("named_removed")
 
 
 class TestContainerProvider(ProviderConformance):
     @pytest.fixture
     def provider(self):
         return ContainerProvider()
-
-
-@pytest.fixture(autouse=True)
-def removed_afterwards(isolated):
-    yield
-    for record in isolated.glob("state/sandboxes/*/record.json"):
-        ContainerProvider().destroy(json.loads(record.read_text())["name"])
 
 
 def test_a_named_sandbox_from_up_to_rm(policy, engine, tmp_path):
@@ -126,25 +119,6 @@ def test_a_killed_owner_leaves_the_workspace_and_no_container(engine):
     os.kill(running["owner"], signal.SIGKILL)
     eventually(lambda: not engine.containers(all=True, filters={"name": running["run"]}))
     assert ContainerProvider().acquire("a").read_file("file") == b"kept\n"
-
-
-def test_a_workspace_stored_in_format_1_opens(isolated, engine):
-    keyless("up", "a", "--setup", "echo kept >file")
-    keyless("stop", "a")
-    path = isolated / "state" / "sandboxes" / "a-ca978112ca1bbdcafac231b3" / "record.json"
-    volume = json.loads(path.read_text())["volume"]
-    stored = {
-        "format": 1,
-        "name": "a",
-        "volume": volume,
-        "backend": BACKEND,
-        "started": True,
-        "root": False,
-        "placeholders": {"K": "x" * 20},
-    }
-    path.write_text(json.dumps(stored))
-    box = ContainerProvider(secret="K=a.test", environ={"K": KEY}).acquire("a")
-    assert box.exec("cat file; echo $K").stdout == b"kept\n" + b"x" * 20 + b"\n"
 
 
 def test_gc_removes_only_what_is_ours_and_ownerless(box, engine):

@@ -191,6 +191,16 @@ def test_running_out_of_memory_is_an_error_and_not_a_fail(trial):
     assert (result["status"], result["cause"]) == ("error", "oom")
 
 
+def test_a_secret_in_a_tasks_folder_stays_out_of_its_image(trial, tmp_path):
+    test = f'[ "$(ls -A /app)" = Dockerfile ] && ! grep -r ghp_Zq8 /task/environment && echo 1 >{REWARD}'
+    task = write_task(tmp_path / "tasks" / "task", test=test, dockerfile="COPY . /app")
+    for name in (".env", "copy.env"):
+        (task / "environment" / name).write_text(f"K={KEY}")
+    secret = {"to": HOST, "from": {"dotenv": str(task / "environment/.env")}}
+    (policy := tmp_path / "p.yaml").write_text(json.dumps({"secrets": {"K": secret}}))
+    assert trial("-p", policy)["task"]["status"] == "pass"
+
+
 def test_a_whole_trial_can_time_out(trial):
     assert trial("--timeout", "5", solve="sleep 600", code=1)["status"] == "timeout"
 

@@ -45,6 +45,23 @@ def test_a_copy_is_redacted_and_only_its_changes_come_back(shell, project):
     assert "outside the copy" in done.stderr
 
 
+def test_a_short_value_is_kept_out_of_a_copy_too(project, capfd):
+    (project / ".env").write_text(f"LONG={KEY}\nPASSWORD=hunter22\nPIN=4711\n")
+    (project / "escaped.env").write_text(f"LONG={KEY}\nODD='it\\'s a long made-up value'\n")
+    (project / "notes").write_text("db://me:hunter22@db hunter222 pin: 4711 port: 4711\n")
+    places = {"LONG": ".env", "PASSWORD": ".env", "PIN": ".env", "ODD": "escaped.env"}
+    secrets = {
+        name: {"to": HOST, "from": {"dotenv": str(project / file)}, "scrub": False}
+        for name, file in places.items()
+    }
+    with Sandbox({"secrets": secrets}, copy=project) as box:
+        long, password, pin = box.exec("echo $LONG $PASSWORD $PIN").stdout.decode().split()
+        assert box.exec("cat .env notes escaped.env").stdout.decode() == (
+            f"LONG={long}\nPASSWORD={password}\nPIN={pin}\ndb://me:{password}@db hunter222 pin: {pin} port: 4711\n"
+        )
+    assert "left out" in capfd.readouterr().err
+
+
 def test_copy_out_happens_after_a_time_out_and_spares_newer_work(project):
     with Sandbox(copy=project, copy_out=project) as box:
         box.exec("echo theirs >code; echo done >result; sleep 600", timeout=1)

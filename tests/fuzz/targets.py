@@ -18,11 +18,10 @@ from keyless_gateway.audit.reader import read_rows
 from keyless_gateway.audit.review import Review
 from keyless_gateway.audit.verify import verify
 from keyless_gateway.errors import AuditError, Refusal
+from keyless_gateway.inspectors.tokens import Capture
 from keyless_gateway.scrub import grpc
 from keyless_gateway.scrub.websocket import Frames
-from keyless_gateway.secrets.capture import Capture
-from keyless_gateway.secrets.sigv4 import Chunks, Signature
-from keyless_gateway.secrets.vault import Signer
+from keyless_gateway.secrets.sigv4 import Chunks, Signature, Signer
 from keyless_policies.editing import with_allowed
 from keyless_policies.errors import PolicyError
 from keyless_policies.load import load_policy
@@ -58,8 +57,8 @@ def aws_signature(data):
     headers = Headers([line.partition(b":")[::2] for line in lines])
     request = Request("", 0, b"GET", b"", b"", target, b"HTTP/1.1", headers, None, None, 0, None)
     with suppress(Refusal):
-        (signature := Signature(request, lambda scope, real: _SIGNER)).verify(b"")
-        signature.sign_again(request)
+        (signature := Signature(request)).verify(_SIGNER, b"")
+        signature.sign_again(_SIGNER, request)
 
 
 def aws_chunks(data):

@@ -17,7 +17,7 @@ def log(tmp_path):
 
 def begun(log, number):
     entry = Entry(log, str, id=number, host=f"h{number}")
-    entry.begin()
+    entry.begin([])
     return entry
 
 

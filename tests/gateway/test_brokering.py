@@ -39,7 +39,7 @@ async def test_basic_credentials_are_decoded_swapped_and_encoded_again(shape):
 async def test_two_secrets_can_be_the_two_halves_of_basic():
     policy = {"secrets": {"TOKEN": {"to": HOST}, "USER": {"to": HOST}}}
     async with gateway(policy, environ={"USER": "made-up-user-name"}) as bench:
-        user = bench.session.vault.placeholders["USER"].decode()
+        user = bench.handle.placeholders["USER"]
         await bench.get("/", {"Authorization": basic(f"{user}:{bench.placeholder}")})
         assert bench.requests[0].headers["authorization"] == basic(f"made-up-user-name:{KEY}")
 
@@ -141,3 +141,56 @@ async def test_a_command_runs_again_after_its_ttl_and_old_values_stay_scrubbed(t
         monkeypatch.setattr(trio, "current_time", lambda: real_time() + 700)
         response = await bench.get("/", bench.bearer)
         assert (response.status, response.reason, len(bench.requests)) == (502, "secret_unavailable", 2)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("x-access-token", "git", "oauth2", "__token__", "api", "octocat", "first.last+tag@corp.example"),
+        *(
+            "oauth2accesstoken",
+            "gitlab+deploy-token-1234567",
+            "x-bitbucket-api-token-auth",
+            "robot$project+builder",
+        ),
+        *(
+            "00000000-0000-0000-0000-000000000000",
+            "github-actions[bot]",
+            "VssSessionToken",
+            "a-long-login-name-1987",
+        ),
+    ],
+)
+async def test_usual_user_names_pass_beside_the_placeholder(name):
+    async with gateway() as bench:
+        assert (await bench.get("/", {"Authorization": basic(f"{name}:{bench.placeholder}")})).status == 200
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        "ghp_" + "a" * 36,
+        "hf_someoneelsestoken",
+        "0123456789abcdef0123456789abcdef01234567",
+        "3f2504e0-4f89-41d3-9a0c-0305e82c3301",
+        "Zq8-Xw3_Vt6-Rs9_Pm2L",
+    ],
+)
+@pytest.mark.parametrize(
+    "header", ["{theirs}:{ours}", "{ours}:{theirs}", "{theirs} {ours}:", "Bearer {theirs}, {ours}"]
+)
+async def test_a_credential_beside_the_placeholder_is_foreign_unless_it_is_listed(theirs, header):
+    async with gateway() as bench:
+        text = header.format(theirs=theirs, ours=bench.placeholder)
+        headers = {"Authorization": text if text.startswith("Bearer") else basic(text)}
+        response = await bench.get("/", headers)
+        assert (response.reason, "secrets.TOKEN.beside" in response.error) == ("foreign_credential", True)
+        assert theirs not in response.error + bench.handle.log.path.read_text()
+        await bench.change(bound(beside=[theirs]))
+        assert (await bench.get("/", headers)).status == 200
+
+
+async def test_any_password_beside_the_placeholder_is_foreign():
+    async with gateway() as bench:
+        response = await bench.get("/", {"Authorization": basic(f"{bench.placeholder}:their password")})
+        assert response.reason == "foreign_credential"

@@ -91,11 +91,46 @@ async def test_odd_ways_of_issuing_a_token_are_captured_too(reply, headers, stat
         assert (await exchange(bench, reply.encode(), headers, status)).status == int(status[:3])
 
 
-async def test_only_the_newest_tokens_are_kept():
+async def issued(bench, number, form=None):
+    reply = json.dumps({"access_token": f"{ACCESS}-{number:04}"}).encode()
+    return json.loads((await exchange(bench, reply, form=form)).body)["access_token"]
+
+
+async def test_use_keeps_a_token_and_one_that_is_dropped_stays_scrubbed():
     async with gateway(POLICY) as bench:
-        vault = bench.session.vault
-        made = [
-            vault.capture("TOKEN.tokens", b"made-up-token-%05d" % number)
-            for number in range(limits.ISSUED_TOKENS + 1)
-        ]
-        assert [bool(vault.placeholders_in(made[at])) for at in (0, 1, -1)] == [False, True, True]
+        refresh = json.loads((await exchange(bench, json.dumps({"refresh_token": REFRESH}).encode())).body)
+        form = f"t={refresh['refresh_token']}"
+        first, *_, last = [await issued(bench, number, form) for number in range(2 * limits.ISSUED_TOKENS)]
+        assert parse_qs(bench.requests[-1].body.decode()) == {"t": [REFRESH]}
+        assert (await bench.get(headers={"Authorization": first})).reason == "foreign_credential"
+        echo = f"{ACCESS}-0000 {ACCESS}-{2 * limits.ISSUED_TOKENS - 1:04}".encode()
+        bench.replies_with(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(echo), echo))
+        assert (await bench.get(headers={"Authorization": last})).body.decode() == f"{first} {last}"
+        assert await issued(bench, 0) == first
+
+
+async def test_past_the_tokens_that_can_be_remembered_none_is_let_through(monkeypatch):
+    monkeypatch.setattr(limits, "REMEMBERED_VALUES", 1)
+    async with gateway(POLICY) as bench:
+        await issued(bench, 0)
+        response = await exchange(bench, json.dumps({"access_token": ACCESS}).encode())
+        assert (response.status, response.reason) == (403, "limit_reached")
+
+
+@pytest.mark.parametrize("change", [{"from": {"env": "OTHER"}}, {"to": "elsewhere.example.test"}])
+async def test_a_token_ends_with_the_source_or_the_host_that_it_was_issued_for(change):
+    async with gateway(POLICY) as bench:
+        token = await issued(bench, 0)
+        await bench.change({"secrets": {"TOKEN": {**POLICY["secrets"]["TOKEN"], **change}}}, OTHER=KEY[::-1])
+        assert (await bench.get(headers={"Authorization": token})).reason == "foreign_credential"
+
+
+async def test_only_the_requests_under_from_issue_tokens_and_headers_can_hold_them():
+    capture = {"fields": ["x-token"], "from": {"host": AUTH, "paths": "/token"}, "to": HOST}
+    async with gateway({"secrets": {"TOKEN": {"to": AUTH, "capture": capture}}}) as bench:
+        bench.replies_with(f"HTTP/1.1 304 Same\r\nX-Token: {ACCESS}\r\n\r\n".encode())
+        token = (await bench.get("/a/../TOKEN", host=AUTH)).headers["x-token"]
+        bench.handler = bench.answer_all
+        assert (await bench.get("/page", bench.bearer, host=AUTH)).body == b"ok"
+        await bench.get(headers={"Authorization": token})
+        assert (token != ACCESS, bench.requests[-1].headers["authorization"]) == (True, ACCESS)

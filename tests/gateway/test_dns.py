@@ -1,7 +1,6 @@
 from ipaddress import ip_address, ip_network
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from mitmproxy.dns import DNSMessage
 from trio import run
 

@@ -95,7 +95,7 @@ async def test_a_body_for_another_host_or_with_no_placeholder_is_untouched():
 )
 async def test_a_body_over_the_limit_is_refused_before_it_is_read(headers, body):
     async with opted("body") as bench:
-        assert ((await bench.get(method="POST", headers=headers, body=body)).status, bench.dials) == (429, [])
+        assert ((await bench.get(method="POST", headers=headers, body=body)).status, bench.dials) == (413, [])
 
 
 async def test_bodies_held_at_once_are_limited_and_let_go(monkeypatch):
@@ -138,3 +138,18 @@ async def test_a_websocket_message_is_swapped_across_fragments_after_it_is_recor
             True,
             ["TOKEN"],
         )
+
+
+@pytest.mark.parametrize(
+    "content_type", ["application/xml", "application/json", "application/x-www-form-urlencoded"]
+)
+async def test_an_echo_of_a_body_is_scrubbed(content_type):
+    async def echo(peer):
+        await peer.respond((await peer.next_request()).body, {"Content-Type": content_type})
+
+    async with opted("body") as bench:
+        bench.handler, body = echo, f"<k>{bench.placeholder}</k>".encode()
+        assert (
+            await bench.get(method="POST", headers={"Content-Type": content_type}, body=body)
+        ).body == body
+        assert (await bench.row())["scrubbed"] == 1

@@ -1,15 +1,14 @@
 import pytest
+import trio
+from wsproto.events import TextMessage
 
 from keyless_gateway.errors import SecretError
+from tests.gateway import test_websocket
 from tests.support.bench import BOUND, PUBLIC_ADDRESS, gateway
 from tests.support.pki import HOST, KEY
 
 OPEN = "open.example.test"
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\nfirst\n\r\n"
-
-
-async def change(bench, document, phase=None, **environ):
-    await bench.session.set_policy(bench.policy(document), {"TOKEN": KEY, **environ}, phase)
 
 
 async def open_stream(bench, host, headers=""):
@@ -35,7 +34,7 @@ async def open_stream(bench, host, headers=""):
 async def test_an_open_stream_that_the_new_policy_forbids_is_cut(host, policy, reason):
     async with gateway() as bench:
         client = await open_stream(bench, host, f"x-api-key: {bench.placeholder}\r\n" * (host == HOST))
-        await change(bench, policy)
+        await bench.change(policy)
         assert not (await client.until_closed()).endswith(b"0\r\n\r\n")
         assert (await bench.row())["failure"] == reason
 
@@ -43,7 +42,7 @@ async def test_an_open_stream_that_the_new_policy_forbids_is_cut(host, policy, r
 async def test_a_stream_that_is_still_allowed_goes_on():
     async with gateway() as bench:
         client = await open_stream(bench, OPEN)
-        await change(bench, {"allow": [OPEN]}, "verifier")
+        await bench.change({"allow": [OPEN]}, "verifier")
         await bench.upstreams[0].send(b"4\r\nlast\r\n0\r\n\r\n")
         await client.until(b"last\r\n0\r\n\r\n")
         bench.handler = bench.answer_all
@@ -53,7 +52,7 @@ async def test_a_stream_that_is_still_allowed_goes_on():
 
 async def test_a_change_during_the_dial_is_obeyed():
     async def connect(address, port):
-        await change(bench, {**BOUND, "deny": [PUBLIC_ADDRESS]})
+        await bench.change({**BOUND, "deny": [PUBLIC_ADDRESS]})
         return await dial(address, port)
 
     async with gateway() as bench:
@@ -64,17 +63,17 @@ async def test_a_change_during_the_dial_is_obeyed():
 async def test_a_secret_that_left_the_policy_is_still_scrubbed_and_comes_back_the_same():
     async with gateway() as bench:
         placeholder = bench.placeholder
-        await change(bench, {"allow": [HOST]})
+        await bench.change({"allow": [HOST]})
         bench.replies_with(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(KEY), KEY.encode()))
         assert (await bench.get()).body == placeholder.encode()
-        await change(bench, BOUND)
+        await bench.change(BOUND)
         assert bench.placeholder == placeholder
 
 
 async def test_a_missing_secret_keeps_the_old_policy():
     async with gateway() as bench:
         with pytest.raises(SecretError, match="OTHER"):
-            await change(bench, {"secrets": {"OTHER": {"to": OPEN}}})
+            await bench.change({"secrets": {"OTHER": {"to": OPEN}}})
         assert (await bench.get(headers=bench.bearer)).status == 200
 
 
@@ -83,5 +82,47 @@ async def test_a_secret_works_only_in_its_phases():
     async with gateway(policy) as bench:
         assert "main phase" in (await bench.get(headers=bench.bearer)).error
         assert (await bench.get()).reason == "not_allowed"
-        await change(bench, policy, "verifier")
+        await bench.change(policy, "verifier")
         assert (await bench.get(headers=bench.bearer)).status == 200
+
+
+async def test_a_request_whose_lookup_is_held_is_judged_anew_and_whole():
+    async def resolve(host):
+        moved = {"to": OPEN, "from": {"env": "NEW"}}
+        await bench.change({"allow": HOST, "secrets": {"TOKEN": moved}}, NEW="another-made-up-key")
+        return await look_up(host)
+
+    async with gateway({"secrets": {"TOKEN": {"to": HOST, "headers": "x-team-key"}}}) as bench:
+        look_up, bench.resolve = bench.resolve, resolve
+        assert (await bench.get(headers={"x-team-key": bench.placeholder})).status == 200
+        assert (bench.requests[0].headers["x-team-key"], (await bench.row())["secrets"]) == (
+            bench.placeholder,
+            [],
+        )
+
+
+async def test_a_connection_that_an_old_authority_vouched_for_gets_no_key():
+    async def connect(address, port):
+        async def held(data):
+            stream.send = send
+            await bench.change({**BOUND, "upstream": {"ca": None}})
+            await send(data)
+
+        stream, bench.connect = await dial(address, port), dial
+        send, stream.send = stream.send, held
+        return stream
+
+    async with gateway() as bench:
+        dial, bench.connect = bench.connect, connect
+        assert ((await bench.get(headers=bench.bearer)).reason, bench.requests) == ("upstream_tls", [])
+
+
+async def test_a_websocket_ends_when_a_secret_that_it_sent_is_unbound():
+    async def talk(server):
+        await server.next()
+        await bench.change({"allow": HOST})
+        await trio.sleep_forever()
+
+    async with gateway({"secrets": {"TOKEN": {"to": HOST, "in": "websocket"}}}) as bench:
+        await (await test_websocket.connect(bench, talk)).send(TextMessage(bench.placeholder))
+        assert (await bench.row())["failure"] == "not_allowed"

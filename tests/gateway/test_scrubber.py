@@ -1,15 +1,21 @@
 import base64
+import html
 import json
 import string
+from functools import partial
 from urllib.parse import quote, quote_plus
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import trio
+from hypothesis import assume, given, settings, strategies as st
 
-from keyless_gateway.scrub.needle import Needle
+from keyless_gateway import Facts, Sighting, admit, open_session
+from keyless_gateway.scrub.needle import Needle, resized
 from keyless_gateway.scrub.scrubber import Scrubber, StreamScrubber
+from keyless_gateway.secrets import escapes
 from keyless_gateway.secrets.placeholders import make_placeholder
+from keyless_policies.decide import Request
+from keyless_policies.load import load_policy
 
 TOKEN = string.ascii_letters + string.digits + "-_/+=."
 prefixes = st.sampled_from(["", "ghp_", "sk-", "1//"])
@@ -107,14 +113,62 @@ def test_placeholders_keep_the_prefix_and_length_and_differ():
 
 
 @given(
+    st.sampled_from([0, 64]),
     st.lists(
         st.sampled_from([b" ", b"-", b"\n", b"a-long-run-of-token-characters", b"\xff", *range(8)]),
         max_size=200,
-    )
+    ),
 )
-def test_with_many_secrets_the_same_is_found_as_by_each_alone(parts):
+def test_with_many_secrets_the_same_is_found_as_by_each_alone(crowd, parts):
     values = [b"ghp_Zq8Xw3Vt6Rs9Pm2Lk5", b"short/runs+only/here", b"0123456789ab", b"sk-" + b"Xy7" * 30]
     forms = [*values, *(base64.b64encode(b"?" + value) for value in values)]
     data = b"".join(forms[part] if isinstance(part, int) else part for part in parts)
-    scrubber = Scrubber([Needle(value, b"x" * len(value)) for value in values])
-    assert scrubber._may_hold_one(data) >= any(needle.find(data) for needle in scrubber.needles)
+    earlier = [b"made-up-earlier-token-%05d" % number for number in range(crowd)]
+    scrubber = Scrubber([Needle(value, b"x" * len(value)) for value in (*earlier, *values)])
+    assert {*scrubber._needles.suspects(data)} >= {needle for needle in scrubber.needles if needle.find(data)}
+
+
+ECHOES = [
+    bytes,
+    lambda sent: json.dumps(sent.decode()).encode(),
+    lambda sent: quote(sent, safe="").encode(),
+    lambda sent: html.escape(sent.decode()).encode(),
+]
+
+
+@settings(max_examples=150)
+@given(
+    keys((string.printable[:95] + "é😀", TOKEN + "&<'\"")),
+    st.sampled_from([(place, each) for place, forms in escapes.BY_PLACE.items() for each in forms]),
+    st.sampled_from(ECHOES),
+)
+def test_whatever_the_gateway_can_send_is_scrubbed_from_an_echo(key, how, echo):
+    value, (place, escape) = key[1].strip(), how
+    assume(len(value.encode()) >= 12)
+    policy = load_policy({"secrets": {"TOKEN": {"to": "a.test", "in": place}}})
+    vault = trio.run(partial(open_session, policy, {"TOKEN": value}, host_variables={}))._session.vault
+    placeholder = vault.placeholders()["TOKEN"].encode()
+    facts = Facts((swap := Sighting("TOKEN", place, "authorization" * (place == "header")),))
+    sent = vault.swap(
+        admit(vault.snapshot, Request("a.test", 443, "POST", "/"), facts), swap, placeholder, escape
+    )
+    assert sent == escape(value.encode())
+    (clean,) = at_every_split(vault.scrubber, b"\n" + echo(sent) + b"\n")
+    assert clean.strip(b'\n"') == placeholder
+    (clean,) = at_every_split(vault.scrubber, base64.b64encode(b"user:" + sent))
+    assert base64.b64decode(clean) == b"user:" + resized(placeholder, len(sent))
+
+
+@given(st.text(), st.binary(), st.sampled_from(["", "text/xml", "application/json", "x-www-form-urlencoded"]))
+def test_a_body_gets_no_escaping_but_those_that_are_scrubbed(odd_type, content, usual_type):
+    assert {escapes.for_content(each, content) for each in (odd_type, usual_type)} <= {
+        *escapes.BY_PLACE["body"]
+    }
+    assert escapes.for_content("", content) in escapes.BY_PLACE["websocket"]
+
+
+def test_a_stall_does_not_show_which_symbols_a_key_has():
+    streams = [
+        StreamScrubber(scrubber_for("", f"made-up{each}key-0123")[0], keep_length=False) for each in "!#@"
+    ]
+    assert {stream.feed(b"a guess!") for stream in streams} == {b"a "}

@@ -1,24 +1,30 @@
+import gzip
 import hmac
 import json
+from contextlib import suppress
 from functools import reduce
+from urllib.parse import urlsplit
 
+import botocore.session
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from keyless_gateway.errors import Refusal, SecretError
-from keyless_gateway.secrets.sigv4 import Chunks
-from keyless_gateway.secrets.vault import Signer, Vault
+from keyless_gateway import Refusal, SecretError, open_session
+from keyless_gateway.secrets.sigv4 import Chunks, Signer
+from keyless_gateway.secrets.vault import _signer
 from keyless_policies.load import load_policy
+from tests.support import pki
 from tests.support.aws import REAL, signed, verifies
 from tests.support.bench import gateway
 from tests.support.pki import HOST
 
 POLICY = {"secrets": {"AWS": {"type": "aws-sigv4", "to": HOST}}, "allow": "open.example.test"}
+ALL_OF_AWS = {"secrets": {"AWS": {"type": "aws-sigv4", "to": "*.amazonaws.com"}}}
+BOTOCORE = botocore.session.get_session()
 
 
 def placeholders(bench):
-    return bench.session.vault.variables(bench.session.judge.policy)
+    return bench.handle.variables
 
 
 @pytest.mark.parametrize("http2", [False, True])
@@ -85,14 +91,14 @@ async def test_credentials_come_from_a_command_or_are_missed_by_name():
     policy = load_policy(
         {"secrets": {"AWS": {"type": "aws-sigv4", "to": HOST, "from": {"command": ["/bin/echo", printed]}}}}
     )
-    await (vault := Vault()).load(policy.secrets.values(), {})
-    assert {name: len(text) for name, text in vault.variables(policy).items()} == {
+    session = await open_session(policy, {}, host_variables={})
+    assert {name: len(text) for name, text in session.variables.items()} == {
         "AWS_ACCESS_KEY_ID": 20,
         "AWS_SECRET_ACCESS_KEY": 18,
     }
     with pytest.raises(SecretError, match="no AWS_SECRET_ACCESS_KEY"):
-        await Vault().load(
-            load_policy(POLICY).secrets.values(), {"AWS_ACCESS_KEY_ID": "AKIAMADEUPMADEUP0002"}
+        await open_session(
+            load_policy(POLICY), {"AWS_ACCESS_KEY_ID": "AKIAMADEUPMADEUP0002"}, host_variables={}
         )
 
 
@@ -169,9 +175,108 @@ async def test_a_streamed_upload_is_signed_from_the_new_seed(monkeypatch):
             request.headers["x-amz-date"],
             request.headers["authorization"].split("/", 1)[1].split(",")[0],
         )
-        signer = bench.session.vault.signer("AWS", scope.encode(), real=True)
+        signer = _signer(scope.encode(), *(each.encode() for each in REAL.values()))
         expected = Chunks(
             signer, f"{date}\n{scope}".encode(), request.headers["authorization"][-64:].encode()
         )
         assert verifies("PUT", f"https://{HOST}/", request.headers, b"")
         assert request.body == b"".join(expected.feed(payload([b"0" * 64] * 3))) + expected.finish()
+
+
+@pytest.mark.parametrize("target", ["/a/../b", "/a/b/..", "/a/./b/../", "/../a//b", "/a/%2E%2E/b"])
+@pytest.mark.parametrize("service", ["s3", "execute-api"])
+async def test_a_path_with_dots_is_signed_as_its_client_signed_it(service, target):
+    async with gateway(POLICY, environ=REAL) as bench:
+        await bench.get(
+            target, signed(placeholders(bench), "GET", url := f"https://{HOST}{target}", service=service)
+        )
+        assert verifies("GET", url, bench.requests[0].headers, b"")
+
+
+async def sent_by_botocore(bench, service, operation, **parameters):
+    """The gateway's response to the request that a real client makes for this call."""
+
+    def intercept(request, **_):
+        made.append(request)
+        raise StopIteration
+
+    made, (key_id, secret, token) = [], placeholders(bench).values()
+    client = BOTOCORE.create_client(
+        service, "us-east-1", aws_access_key_id=key_id, aws_secret_access_key=secret, aws_session_token=token
+    )
+    client.meta.events.register("before-send", intercept)
+    with suppress(StopIteration):
+        getattr(client, operation)(**parameters)
+    url, body = urlsplit(made[0].url), made[0].body or b""
+    headers = {
+        name: text.decode() if isinstance(text, bytes) else text for name, text in made[0].headers.items()
+    }
+    bench.upstream_tls = pki.server_context(names=(url.netloc,))
+    target, body = (
+        url._replace(scheme="", netloc="").geturl(),
+        body.encode() if isinstance(body, str) else body,
+    )
+    return await bench.get(target, headers, host=url.netloc, method=made[0].method, body=body)
+
+
+@pytest.mark.parametrize(
+    ("service", "operation", "parameters", "issues"),
+    [
+        ("sts", "get_caller_identity", {}, False),
+        ("sts", "get_session_token", {}, True),
+        (
+            "sts",
+            "assume_role",
+            {"RoleArn": "arn:aws:iam::123456789012:role/a", "RoleSessionName": "ab"},
+            True,
+        ),
+        ("iam", "list_users", {}, False),
+        ("iam", "create_access_key", {}, True),
+        ("ecr", "describe_repositories", {}, False),
+        ("ecr", "get_authorization_token", {}, True),
+        ("codeartifact", "list_domains", {}, False),
+        ("codeartifact", "get_authorization_token", {"domain": "acme"}, True),
+        ("s3", "list_objects_v2", {"Bucket": "sts", "Prefix": "Action=AssumeRole"}, False),
+        ("s3", "create_session", {"Bucket": "acme--use1-az4--x-s3"}, True),
+    ],
+)
+async def test_calls_that_issue_credentials_are_not_signed(service, operation, parameters, issues):
+    async with gateway(ALL_OF_AWS, environ=REAL) as bench:
+        response = await sent_by_botocore(bench, service, operation, **parameters)
+        assert (response.reason, bool(bench.dials)) == (
+            ("issues_credentials", False) if issues else (None, True)
+        )
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "headers", "body", "service"),
+    [
+        ("GET", "/?Action=AssumeRole", {}, b"", "sts"),
+        ("POST", "/?Action=GetCallerIdentity", {}, b"Action=Assume%52ole", "sts"),
+        ("POST", "/", {}, b"Action=GetCallerIdentity&Action=AssumeRole", "sts"),
+        ("POST", "/", {}, b"Version=1;action=assumerole", "sts"),
+        ("POST", "/", {"X-Amz-Content-SHA256": "UNSIGNED-PAYLOAD"}, b"Action=AssumeRole", "sts"),
+        ("POST", "/", {"Content-Encoding": "gzip"}, gzip.compress(b"Action=AssumeRole"), "sts"),
+        ("POST", "/", {"X-Amz-Target": "AWSSecurityTokenServiceV20110615.AssumeRole"}, b"{}", "sts"),
+        ("POST", "/service/Sts/operation/AssumeRole", {}, b"", "sts"),
+        ("POST", "/", {}, b"Action=AssumeRole", "an-alias"),
+        ("POST", "/v1/x/../authorization%2Dtoken/", {}, b"", "codeartifact"),
+    ],
+    ids=range(10),
+)
+async def test_no_way_of_naming_such_a_call_gets_it_signed(method, target, headers, body, service):
+    async with gateway(ALL_OF_AWS, environ=REAL) as bench:
+        host = "sts-fips.us-east-1.amazonaws.com"
+        headers = signed(placeholders(bench), method, f"https://{host}{target}", headers, body, service)
+        response = await bench.get(target, headers, host=host, method=method, body=body)
+        assert (response.reason, "No added rule" in response.error) == ("issues_credentials", True)
+
+
+async def test_a_secret_that_stops_signing_gives_none_of_its_old_values_away():
+    async with gateway(POLICY, environ=REAL) as bench:
+        old = placeholders(bench)["AWS_SECRET_ACCESS_KEY"]
+        await bench.change(
+            {"secrets": {"AWS": {"to": HOST, "exclusive": False}}}, AWS="another-made-up-value"
+        )
+        await bench.get(headers={"Authorization": f"{old} {placeholders(bench)['AWS']}"})
+        assert bench.requests[0].headers["authorization"] == f"{old} another-made-up-value"

@@ -2,9 +2,8 @@ import os
 
 import pytest
 
-from keyless_gateway import limits
-from keyless_gateway.errors import SecretError
-from keyless_gateway.secrets.vault import Vault
+from keyless_gateway import Facts, Refusal, SecretError, Sighting, admit, limits, open_session
+from keyless_policies.decide import Request
 from keyless_policies.load import load_policy
 from tests.support.pki import KEY
 
@@ -12,12 +11,18 @@ from tests.support.pki import KEY
 async def opened(source=None, environ=None, **settings):
     secret = {"to": ["a.test"], **({"from": source} if source else {}), **settings}
     policy = load_policy({"secrets": {"TOKEN": secret}})
-    await (vault := Vault()).load(policy.secrets.values(), {"PATH": os.defpath, **(environ or {})})
-    return vault
+    return await open_session(policy, {"PATH": os.defpath, **(environ or {})}, host_variables={})
 
 
-def value(vault):
-    return vault.swap("TOKEN", vault.placeholders["TOKEN"]).decode()
+def swapped(session, text, escape=bytes):
+    vault, swap = session._session.vault, Sighting("TOKEN", "header", "authorization")
+    return vault.swap(
+        admit(vault.snapshot, Request("a.test", 443, "GET", "/"), Facts((swap,))), swap, text, escape
+    )
+
+
+def value(session):
+    return swapped(session, session.placeholders["TOKEN"].encode()).decode()
 
 
 @pytest.mark.parametrize("text", ["{}", "{}\n", "\ufeff{}\r\n", "  {} \n\n"])
@@ -82,15 +87,15 @@ async def test_a_failing_command_is_named_and_never_quoted(command, words, monke
 async def test_every_missing_secret_is_named_at_once():
     policy = load_policy({"secrets": {name: {"to": "a.test"} for name in ("ONE", "TWO")}})
     with pytest.raises(SecretError, match=r"ONE is not set.*\n.*TWO is empty"):
-        await Vault().load(policy.secrets.values(), {"TWO": ""})
+        await open_session(policy, {"TWO": ""}, host_variables={})
 
 
 async def test_a_placeholder_shows_only_a_public_prefix_and_the_vault_prints_nothing():
     known, unknown = await opened(environ={"TOKEN": KEY}), await opened(environ={"TOKEN": "acme_" + KEY})
     declared = await opened(environ={"TOKEN": "acme_" + KEY}, prefix="acme_")
-    starts = [vault.placeholders["TOKEN"][:5] for vault in (known, unknown, declared)]
+    starts = [each.placeholders["TOKEN"][:5].encode() for each in (known, unknown, declared)]
     assert (starts[0][:4], starts[1] != b"acme_", starts[2]) == (b"ghp_", True, b"acme_")
-    assert KEY not in repr(vars(known))
+    assert KEY not in repr(vars(known._session.vault))
 
 
 async def test_a_short_value_works_with_scrubbing_off():
@@ -103,6 +108,9 @@ async def test_a_prefix_cannot_give_the_value_away():
 
 
 async def test_a_swap_cannot_grow_a_message_without_bound():
-    vault = await opened(environ={"TOKEN": KEY})
-    with pytest.raises(SecretError, match="too many times"):
-        vault.swap("TOKEN", vault.placeholders["TOKEN"] * 1000, lambda value: value * 1000)
+    session = await opened(environ={"TOKEN": KEY})
+    await session.set_policy(
+        load_policy({"secrets": {"TOKEN": {"to": "a.test", "from": {"env": "LONG"}}}}), {"LONG": KEY * 400}
+    )
+    with pytest.raises(Refusal, match="too many times"):
+        swapped(session, session.placeholders["TOKEN"].encode() * 1000)

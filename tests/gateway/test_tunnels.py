@@ -47,13 +47,14 @@ async def test_other_rules_still_hold(policy, address, reason):
 
 
 @pytest.mark.parametrize(
-    ("policy", "reason"), [({"allow": DB}, "not_allowed"), ({**TCP, "deny": DB}, "denied_by_rule")]
+    ("policy", "reason"),
+    [({}, "not_allowed"), ({"allow": DB}, "not_http"), ({**TCP, "deny": DB}, "denied_by_rule")],
 )
 async def test_a_new_policy_cuts_a_tunnel(policy, reason):
     async with gateway(TCP) as bench:
         bench.handler = greet_and_echo
         await (client := Raw(bench.dial(DB, 80))).until(b"hello")
-        await bench.session.set_policy(bench.policy(policy), {})
+        await bench.change(policy)
         await client.until_closed()
         assert (client.was_reset, (await bench.row())["failure"]) == (True, reason)
 

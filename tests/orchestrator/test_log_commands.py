@@ -2,16 +2,14 @@ import csv
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from keyless_gateway.audit.reader import read_rows
-from keyless_gateway.audit.verify import verify
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy
 from tests.support.cli import KEYLESS, json_lines, keyless, output_and_peak
-from tests.support.logs import SIGNER, add, new_run
+from tests.support.logs import add, new_run
 
 HOSTILE = [
     "=cmd|' /C calc'!A0",
@@ -134,15 +132,6 @@ def test_hostile_text_stays_text_everywhere(tmp_path):
     policy = load_policy(tmp_path / "p.yaml", content=learned.encode())
     assert (policy.mode, {rule.host.text for rule in policy.allow}) == ("allowlist", {"a.test:443"})
     assert all(Judge(policy).decide(Request("a.test", 443, "GET", f"/{text}")).allowed for text in HOSTILE)
-
-
-def test_a_log_stored_in_format_1_opens_and_verifies():
-    path = Path(__file__).with_name("format-1.jsonl")
-    assert verify(path, SIGNER.public_key()).state == "sealed"
-    assert [(row["host"], row["status"], row["secrets"]) for row in read_rows(path)] == [
-        ("a.test", 201, ["K"]),
-        ("b.test", 403, []),
-    ]
 
 
 @pytest.mark.once

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 import toml
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from keyless.errors import TaskError
 from keyless.trials.phases import Phases

@@ -42,7 +42,7 @@ def target(tmp_path):
     ],
 )
 def test_nothing_reaches_outside_the_target(target, entries):
-    Unpacker(target, 100).unpack(archive(*entries), None)
+    Unpacker(target, 100).unpack(archive(*entries), ())
     assert {path.name: path.is_dir() or path.read_text() for path in target.parent.iterdir()} == {
         "outside": "private",
         "target": True,
@@ -52,7 +52,7 @@ def test_nothing_reaches_outside_the_target(target, entries):
 
 
 def test_modes_are_tamed_and_hard_links_become_copies(target):
-    Unpacker(target, 100).unpack(archive(("a", FILE, "x"), ("b", HARD, "workspace/a")), None)
+    Unpacker(target, 100).unpack(archive(("a", FILE, "x"), ("b", HARD, "workspace/a")), ())
     assert ((target / "a").stat().st_mode & 0o7102, (target / "b").read_text()) == (0o100, "x")
 
 
@@ -60,14 +60,14 @@ def test_modes_are_tamed_and_hard_links_become_copies(target):
     "name", [".git", "sub/.GIT/Config", ".git/commondir", ".git/modules/m/hooks/post-checkout"]
 )
 def test_what_git_would_run_is_set_aside(target, name):
-    Unpacker(target, 100).unpack(archive((name, FILE, "x")), None)
+    Unpacker(target, 100).unpack(archive((name, FILE, "x")), ())
     assert ((target / name).exists(), (target / f"{name}.from-sandbox").exists()) == (False, True)
 
 
 def test_a_copy_over_the_budget_or_cut_short_is_an_error_and_spares_the_old_file(target):
     (target / "a").write_text("old")
     with pytest.raises(WorkspaceError, match="raise --disk"):
-        Unpacker(target, 3).unpack(archive(("a", FILE, "four")), None)
+        Unpacker(target, 3).unpack(archive(("a", FILE, "four")), ())
     with pytest.raises(WorkspaceError, match="broke off"):
-        Unpacker(target, 9999).unpack(iter([next(archive(("a", FILE, "x" * 2000)))[:1000]]), None)
+        Unpacker(target, 9999).unpack(iter([next(archive(("a", FILE, "x" * 2000)))[:1000]]), ())
     assert (target / "a").read_text() == "old"

@@ -54,9 +54,3 @@ def test_verdicts(policy, request_line, reason, secrets):
     decision = decide(policy, request_line)
     assert (decision.reason, decision.allowed) == (reason, reason.startswith("allowed"))
     assert decision.secrets == set(secrets.split())
-
-
-def test_the_rule_that_a_refusal_suggests_allows_the_request():
-    request = 'POST https://a.test/x"y,z?q=1'
-    rule = decide(NARROWED, request).message.split("add ")[1].split(" under")[0]
-    assert decide(f"allow: [{rule}]", request).allowed

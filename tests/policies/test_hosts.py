@@ -1,7 +1,6 @@
 import idna
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from keyless_policies.hosts import HostPattern, canonical_host
 

@@ -4,8 +4,7 @@ from itertools import product
 from urllib.parse import unquote, urljoin, urlsplit
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy

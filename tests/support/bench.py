@@ -12,17 +12,19 @@ from pathlib import Path
 
 import trio
 
-from keyless_gateway import dns
-from keyless_gateway.audit.reader import read_rows
-from keyless_gateway.errors import ungrouped
-from keyless_gateway.secrets.vault import Vault
-from keyless_gateway.server import Incoming, serve
-from keyless_gateway.session import Session
-from keyless_gateway.streams import SocketStream
+from keyless_gateway import (
+    LOG_BYTES,
+    Incoming,
+    Recording,
+    SocketStream,
+    dns,
+    open_session,
+    read_rows,
+    ungrouped,
+)
 from keyless_policies.hosts import as_address
 from keyless_policies.load import load_policy
 from tests.support import pki
-from tests.support.logs import log_at
 from tests.support.peers import Http1, Http2
 from tests.support.pki import HOST, KEY
 
@@ -45,7 +47,7 @@ class Bench:
     def __init__(self, nursery, folder):
         self.nursery = nursery
         self.folder = folder
-        self.session = None
+        self.handle = self.session = self.environ = None
         self.handler = self.answer_all
         self.upstream_tls = pki.server_context()
         self.answers = {}
@@ -106,10 +108,13 @@ class Bench:
         upstream = {"ca": str(self.folder / "ca.pem"), **document.get("upstream", {})}
         return load_policy({**document, "upstream": upstream})
 
+    async def change(self, document, phase=None, **environ):
+        await self.handle.set_policy(self.policy(document), {**self.environ, **environ}, phase)
+
     # The sandbox.
     @property
     def placeholder(self):
-        return self.session.vault.placeholders["TOKEN"].decode()
+        return self.handle.placeholders["TOKEN"]
 
     @property
     def bearer(self):
@@ -162,17 +167,18 @@ async def gateway(policy=BOUND, *, key=KEY, environ=None, patience=40):
     with tempfile.TemporaryDirectory() as folder, ungrouped(), trio.fail_after(patience):
         async with trio.open_nursery() as nursery:
             bench = Bench(nursery, Path(folder))
-            loaded = bench.policy(policy)
-            await (vault := Vault()).load(
-                loaded.secrets.values(), {"PATH": os.defpath, "TOKEN": key, **(environ or {})}
+            bench.environ = {"PATH": os.defpath, "TOKEN": key, **(environ or {})}
+            handle = await open_session(
+                bench.policy(policy), bench.environ, host_variables=os.environ, network=bench
             )
-            with closing(log_at(Path(folder, "audit.jsonl"))) as log:
-                bench.session = Session("box", loaded, vault, log, network=bench)
+            handle.start_log(Recording(Path(folder, "audit.jsonl"), Path(folder), LOG_BYTES, "box", {}))
+            with closing(handle):
+                bench.handle, bench.session = handle, handle._session
                 async with trio.open_nursery() as serving:
-                    serving.start_soon(serve, bench, bench.session)
+                    serving.start_soon(handle.serve, bench)
                     yield bench
                     serving.cancel_scope.cancel()
-                assert key not in log.path.read_text()
+                assert key not in handle.log.path.read_text()
             nursery.cancel_scope.cancel()
             for sock in bench._sockets:
                 sock.close()

@@ -39,11 +39,15 @@ def last_rows():
     return [row for row in json_lines("log", "--json") if row["kind"] != "dns"]
 
 
+def own_mounts():
+    """A wrapper under which a command may mount, unseen by others."""
+    return ["unshare", "--mount", *(["--map-current-user", "--keep-caps"] if os.getuid() else [])]
+
+
 def with_small_disk(disk, size, copy):
     """A wrapper under which the folder has that size. Its file `log` is copied out at the end."""
-    as_user = ["--map-current-user", "--keep-caps"] if os.getuid() else []
     script = f'mount -t tmpfs -o size={size} tmpfs {disk} && "$@"; cp {disk}/log {copy}'
-    return ["unshare", "--mount", *as_user, "sh", "-c", script, "-"]
+    return [*own_mounts(), "sh", "-c", script, "-"]
 
 
 def output_and_peak(*args):

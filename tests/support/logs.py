@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from keyless import runs
 from keyless.settings import configure
+from keyless_gateway import signing_key
 from keyless_gateway.audit.writer import AuditLog, now
 
 SIGNER = Ed25519PrivateKey.from_private_bytes(bytes(32))
@@ -29,7 +30,8 @@ def log_at(path, **options):
 
 @contextmanager
 def new_run(**about):
-    with closing(runs.open_log(configure().settings, runs.new_run_id(), None, about)) as log:
+    where = runs.recording(configure().settings, runs.new_run_id(), None, "box", about)
+    with closing(AuditLog(where.path, where.about, signing_key(where.keys))) as log:
         yield log
 
 

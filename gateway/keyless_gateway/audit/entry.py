@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -35,7 +35,7 @@ class Entry:
         self._log = log
         self._redact = redact
         self._started = time.monotonic()
-        self._begun = False
+        self._announced: set[str] | None = None  # the secrets on record, once it has begun
         self._unwritten: dict[str, object] = {"time": now(), **identity}
         self.status: int | None = None
         self.sent = self.received = self.scrubbed = 0
@@ -47,6 +47,8 @@ class Entry:
         self.set(verdict=decision.verdict, reason=decision.reason, rule=decision.rule)
         if not decision.allowed:
             self.set(message=decision.message, secrets=[])
+        if decision.advice:
+            self.set(advice=[{"under": key, "rule": self._redact(rule)} for key, rule in decision.advice])
         if decision.quiet:
             self.set(quiet=True)
 
@@ -59,22 +61,22 @@ class Entry:
         else:
             self.decided(decision)
 
-    def note_secrets(self, names: list[str]) -> None:
-        """For those first used after the beginning. Raises AuditError, after which they may not be."""
-        self._log.note("secrets", id=self._unwritten["id"], secrets=names)
-        self.set(secrets=names)
-
-    def begin(self) -> None:
-        """Raises AuditError, after which nothing may be sent."""
-        self._write("begin")
-        self._begun = True
+    def begin(self, secrets: Sequence[str]) -> None:
+        """Call it again before any further secret goes. Raises AuditError, after which nothing may be sent."""
+        self.set(secrets=list(secrets))
+        if self._announced is None:
+            self._write("begin")
+            self._announced = set(secrets)
+        elif not self._announced.issuperset(secrets):
+            self._log.note("secrets", id=self._unwritten["id"], secrets=list(secrets))
+            self._announced.update(secrets)
 
     def end(self) -> None:
         """Raises AuditError."""
         milliseconds = round((time.monotonic() - self._started) * 1000, 1)
         self.set(status=self.status, sent=self.sent, received=self.received, scrubbed=self.scrubbed)
         self.set(ms=milliseconds)
-        self._write("end" if self._begun else "row")
+        self._write("row" if self._announced is None else "end")
 
     def end_if_possible(self) -> None:
         """For when a failure has nothing left to stop. The log counts it, and the run's summary tells."""

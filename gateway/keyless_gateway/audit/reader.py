@@ -27,7 +27,7 @@ _EMPTY_ROW = {**dict.fromkeys(FIELDS), "scrubbed": 0}
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys((*FIELDS, "message", "error", "failure", "detail", "address"), (str,)),
     **dict.fromkeys(("id", "port", "status", "sent", "received", "scrubbed"), (int,)),
-    **dict.fromkeys(("secrets", "carried", "unswapped"), (list,)),
+    **dict.fromkeys(("secrets", "carried", "unswapped", "advice", "lfs", "graphql"), (list,)),
     "ms": (int, float),
 }
 

@@ -24,6 +24,7 @@ class Summary:
     secrets: Counter[tuple[str, str]] = field(default_factory=Counter)  # by name and host
     unswapped: Counter[tuple[str, str]] = field(default_factory=Counter)  # by name and header
     scrubbed: int = 0
+    lacks_allow_rules: bool = False
 
     def add_all(self, rows: Iterable[Row]) -> "Summary":
         for row in rows:
@@ -43,6 +44,7 @@ class Summary:
             _count(self.expected, host, OTHERS)
         elif row["verdict"] == "deny":
             self._problem(self.refused, row, row["reason"])
+            self.lacks_allow_rules |= any(each["under"] == "allow" for each in row.get("advice") or ())
         elif row.get("failure"):
             self._problem(self.failed, row, row["failure"])
         else:
@@ -51,5 +53,5 @@ class Summary:
     def _problem(self, counter: Counter[tuple[str, str]], row: Row, reason: str) -> None:
         _count(counter, (row["host"], reason), (OTHERS, reason))
         if (row["host"], reason) in counter:
-            example = {name: (row.get(name) or "")[:600] for name in ("message", "error", "detail")}
+            example = {name: (row.get(name) or "")[:2000] for name in ("message", "error", "detail")}
             self.examples.setdefault((row["host"], reason), example)

@@ -8,6 +8,7 @@ from mitmproxy.http import Headers, Request, Response
 from mitmproxy.proxy.layers import http
 
 from keyless_gateway.errors import Broken
+from keyless_gateway.layers.messages import new_response
 
 if TYPE_CHECKING:
     from keyless_gateway.http.peer import Peer
@@ -106,9 +107,7 @@ class Channel:
             and request.headers.get("expect", "").lower() == "100-continue"
             and not request.is_http10
         ):
-            self.send_head(
-                Response(b"HTTP/1.1", 100, b"Continue", Headers(), None, None, 0, None), has_body=True
-            )
+            self.send_head(new_response(b"HTTP/1.1", 100, b"Continue", Headers()), has_body=True)
         self._asked = True
 
     def send_head(self, head: Request | Response, *, has_body: bool) -> None:
@@ -127,9 +126,13 @@ class Channel:
     async def write(self, data: bytes) -> None:
         if data:
             await self.writable()
-            self._send((http.ResponseData if self._sends_response else http.RequestData)(self.id, data))
+            self.write_now(data)
             if self._sends_response and len(data) < _EVENT_BYTES:
                 await self.peer.flush()
+
+    def write_now(self, data: bytes) -> None:
+        """However much is already waiting."""
+        self._send((http.ResponseData if self._sends_response else http.RequestData)(self.id, data))
 
     def finish(self, trailers: Headers | None = None) -> None:
         if trailers:

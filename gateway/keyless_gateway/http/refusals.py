@@ -20,6 +20,8 @@ def refusal_response(decision: Decision, *, close: bool) -> Response:
     headers = {"content-type": "application/json", "x-keyless-reason": decision.reason.value}
     if decision.retry_after:
         headers["retry-after"] = str(decision.retry_after)
+    if not decision.may_pass:
+        headers["x-should-retry"] = "false"  # model providers' SDKs obey it, whatever the status
     if decision.reason is Reason.PROXY_TOKEN:
         headers["proxy-authenticate"] = 'Basic realm="keyless"'
     if close:

@@ -1,6 +1,6 @@
 """Moves an allowed request's body up and its response down, each as fast as the other end reads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,21 +9,21 @@ import trio
 from mitmproxy.http import Request, Response
 from wsproto.utilities import generate_accept_token
 
+from keyless_gateway.admission.grants import Grant
 from keyless_gateway.audit.entry import Entry
 from keyless_gateway.company_proxy import refused_by
+from keyless_gateway.dialler import Dialled
 from keyless_gateway.errors import Broken, Refusal, refusal, ungrouped
-from keyless_gateway.http import requests
+from keyless_gateway.http import inspecting, requests
 from keyless_gateway.http.channel import Channel, is_unframed
 from keyless_gateway.http.outgoing import Outgoing
-from keyless_gateway.http.tokens import captured_body
 from keyless_gateway.http.websockets import WebSocket
-from keyless_gateway.links import LinkReader
-from keyless_gateway.quotas import Quotas
+from keyless_gateway.inspectors.seam import Reply
 from keyless_gateway.scrub.needle import Needle
 from keyless_gateway.scrub.response import ResponseScrubber
 from keyless_gateway.scrub.scrubber import Scrubber
-from keyless_gateway.secrets.capture import Capture
-from keyless_policies.proxies import Proxy
+from keyless_gateway.session import Session
+from keyless_policies.addresses import Scope, scope_of
 from keyless_policies.reasons import Reason
 
 
@@ -34,13 +34,10 @@ class Relay:
     client: Channel
     upstream: Channel
     outgoing: Outgoing
+    session: Session
     entry: Entry
-    quotas: Quotas
-    host: str
-    scrubber: Scrubber | None
-    capture: Capture | None
-    forwarder: Proxy | None
-    watch_links: Callable[[Response], LinkReader | None] | None = None
+    grant: Grant
+    dialled: Dialled
 
     async def run(self, head: Request) -> None:
         client, upstream = self.client, self.upstream
@@ -48,6 +45,10 @@ class Relay:
         if not client.has_body:
             upstream.finish()
             return await self._download()
+        if self.outgoing.body and not self.outgoing.chunks:  # with the head, as it may hold a real value too
+            with suppress(Broken):
+                upstream.write_now(self.outgoing.body)
+            self.entry.sent, self.outgoing.body = len(self.outgoing.body), None
         client.ask_for_body()
         with ungrouped():
             async with trio.open_nursery() as nursery:
@@ -66,7 +67,7 @@ class Relay:
                 for piece in chunks.feed(data) if chunks else (data,):
                     await upstream.write(piece)
                 if chunks:
-                    self.quotas.hold(self.outgoing, chunks.held)
+                    self.session.quotas.hold(self.outgoing, chunks.held)
                 self.entry.sent += len(data)
                 data = None
             if chunks:
@@ -76,18 +77,19 @@ class Relay:
             upstream.finish(trailers)
 
     async def _download(self) -> None:
-        client, upstream = self.client, self.upstream
+        client, upstream, reply, data = self.client, self.upstream, None, b""
+        hold = partial(self.session.quotas.hold, self)
         try:
             response = await upstream.response()
-            hold = partial(self.quotas.hold, self)
-            data = await captured_body(self.capture, upstream, response, hold) if self.capture else b""
+            if self.grant.watching:
+                reply = self._reply(response)
+                data, self.entry.scrubbed = await inspecting.rewritten(reply, upstream, hold)
+                self.entry.received = len(data)
         except Broken as error:
             raise self._failed(f"gave no whole response: {error}") from None
-        if self.capture:
-            self.entry.received, self.entry.scrubbed = len(data), self.capture.count
-        links = self.watch_links(response) if self.watch_links else None
         was_unframed, scrubber = is_unframed(response), self._scrubber_for(response)
         scrubbing = scrubber and ResponseScrubber(scrubber, response, has_body=upstream.has_body)
+        watch = reply and inspecting.watching(reply)
         try:
             if response.status_code == 101:
                 return await self._websocket(response)
@@ -96,8 +98,8 @@ class Relay:
                 response.headers["Transfer-Encoding"] = "chunked"
             await self._send_head(response, has_body=upstream.has_body)
             while data := data or await self._read():
-                if links:
-                    await self._send(links.feed(data))
+                if watch:
+                    await self._send(watch(data))
                 await self._send(
                     scrubbing.feed(data, is_last=upstream.received_all and not upstream.unread)
                     if scrubbing
@@ -114,8 +116,17 @@ class Relay:
         finally:
             self.entry.scrubbed += scrubbing.count if scrubbing else 0
 
+    @property
+    def _scrubber(self) -> Scrubber | None:
+        return self.session.vault.scrubber if self.grant.is_scrubbed else None
+
+    def _reply(self, response: Response) -> Reply:
+        address, session = self.dialled.address, self.session
+        is_private = address is not None and scope_of(address) is Scope.PRIVATE
+        return Reply(self.grant, response, is_private, session.vault.keep_token, session.links.keep)
+
     def _scrubber_for(self, response: Response) -> Scrubber | None:
-        proxy = self.forwarder
+        proxy = self.dialled.forwarder
         if proxy and response.status_code == 407:
             raise refused_by(proxy, 407)
         # A proxy's error page can repeat the request that it got, as can its answer to TRACE.
@@ -124,9 +135,9 @@ class Relay:
             and proxy.credentials
             and (response.status_code >= 400 or self.client.request.method == "TRACE")
         ):
-            others = self.scrubber.needles if self.scrubber else ()
+            others = self._scrubber.needles if self._scrubber else ()
             return Scrubber([*others, Needle(proxy.credentials, b"x" * len(proxy.credentials))])
-        return self.scrubber
+        return self._scrubber
 
     async def _websocket(self, response: Response) -> None:
         client, request = self.client, self.client.request
@@ -135,7 +146,8 @@ class Relay:
         if client.has_body or not (requests.wants_websocket(request) and accepted):
             raise self._failed("switched to a protocol other than WebSocket")
         extensions = response.headers.get("sec-websocket-extensions", "")
-        socket = WebSocket(extensions, self.outgoing, self.scrubber, self.entry, self.quotas)
+        outgoing = self.outgoing if self.grant.swappable("websocket") else None
+        socket = WebSocket(extensions, outgoing, self._scrubber, self.entry, self.session.quotas)
         await self._send_head(response, has_body=False)
         client.switch_protocols()
         self.upstream.switch_protocols()
@@ -161,4 +173,4 @@ class Relay:
             await self.client.write(piece)
 
     def _failed(self, how: str) -> Refusal:
-        return refusal(Reason.UPSTREAM_FAILED, f"{self.host} {how}.")
+        return refusal(Reason.UPSTREAM_FAILED, f"{self.grant.request.host} {how}.")

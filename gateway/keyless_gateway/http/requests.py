@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from mitmproxy.http import Headers, Request
 
 from keyless_gateway import limits
+from keyless_gateway.admission.heads import Fields
 from keyless_gateway.errors import refusal
-from keyless_gateway.secrets.broker import Fields
+from keyless_gateway.layers.messages import new_request
 from keyless_policies.decide import Request as Judged
 from keyless_policies.hosts import parse_authority
 from keyless_policies.proxies import Proxy
@@ -56,7 +57,9 @@ def check_request(request: Request, destination: Destination) -> None:
     if not _TOKEN.fullmatch(data.method) or not _TARGET.fullmatch(data.path):
         raise refusal(Reason.BAD_REQUEST, "The request's method or path has a character that HTTP forbids.")
     if len(data.path.partition(b"?")[0]) > limits.PATH_BYTES:
-        raise refusal(Reason.LIMIT_REACHED, f"The path is over the limit of {limits.PATH_BYTES} bytes.")
+        raise refusal(
+            Reason.LIMIT_REACHED, f"The path is over the limit of {limits.PATH_BYTES} bytes.", status=414
+        )
     check_fields(data.headers.fields)
     lengths = _values(request, b"content-length")
     if len(lengths) > 1 or not all(map(_LENGTH.fullmatch, lengths)):
@@ -72,15 +75,13 @@ def check_fields(fields: Fields) -> None:
             )
 
 
-def methods_of(request: Request) -> list[str]:
-    """The request's method, then any that a header asks the server to act on in its place."""
-    overrides = [value for name, value in request.headers.fields if name.lower() in _METHOD_OVERRIDES]
-    methods = list(
-        dict.fromkeys(method.decode("latin-1").upper() for method in (request.data.method, *overrides))
-    )
-    if len(methods) > 2:
+def overrides_of(request: Request) -> tuple[str, ...]:
+    """The method that a header asks the server to act on in place of the request's own, if any."""
+    fields = request.headers.fields
+    methods = {value.upper() for name, value in fields if name.lower() in _METHOD_OVERRIDES}
+    if len(methods := methods - {request.data.method.upper()}) > 1:
         raise refusal(Reason.BAD_REQUEST, "The request has method override headers that disagree.")
-    return methods
+    return tuple(method.decode("latin-1") for method in methods if method)
 
 
 def wants_websocket(request: Request) -> bool:
@@ -104,20 +105,7 @@ def for_upstream(request: Request, fields: Fields, *, http2: bool, has_body: boo
         if has_body and "content-length" not in headers:
             headers["transfer-encoding"] = "chunked"
         authority, version = b"", b"HTTP/1.1"
-    return Request(
-        data.host,
-        data.port,
-        data.method,
-        data.scheme,
-        authority,
-        data.path,
-        version,
-        headers,
-        None,
-        None,
-        0,
-        None,
-    )
+    return new_request(data.host, data.port, data.method, data.scheme, authority, data.path, version, headers)
 
 
 def _values(request: Request, header: bytes) -> list[bytes]:

@@ -16,9 +16,14 @@ from keyless_gateway.scrub.websocket import Frames, Message
 
 class WebSocket:
     def __init__(
-        self, extensions: str, outgoing: Outgoing, scrubber: Scrubber | None, entry: Entry, quotas: Quotas
+        self,
+        extensions: str,
+        outgoing: Outgoing | None,
+        scrubber: Scrubber | None,
+        entry: Entry,
+        quotas: Quotas,
     ) -> None:
-        self._up = Frames(extensions, from_server=False) if outgoing.swaps_messages else None
+        self._up = Frames(extensions, from_server=False) if outgoing else None
         self._down = Frames(extensions, from_server=True) if scrubber else None
         self._outgoing = outgoing
         self._scrubber = scrubber
@@ -57,10 +62,12 @@ class WebSocket:
                 await trio.lowlevel.checkpoint()
             self._quotas.hold(frames, len(message.data) if message else frames.held)
             if message:
+                await sink.writable()  # before a real value goes in, so that nothing waits after
                 await sink.write(frames.write(message._replace(data=await change(message))))
         self._quotas.hold(frames, frames.held)
 
     async def _swapped(self, message: Message) -> bytes:
+        assert self._outgoing
         return message.data if message.opcode.iscontrol() else await self._outgoing.swap_message(message.data)
 
     async def _scrubbed(self, message: Message) -> bytes:

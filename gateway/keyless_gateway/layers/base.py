@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Protocol, cast
 
 from mitmproxy.connection import Client, Connection, ConnectionState
-from mitmproxy.http import MessageData
 from mitmproxy.options import Options
 from mitmproxy.proxy.commands import Command
 from mitmproxy.proxy.context import Context
@@ -18,9 +17,6 @@ from keyless_policies.decide import Decision
 _OPTIONS = SimpleNamespace(
     validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0
 )
-
-# It checks the type of every field of every message, which was a fifth of the cost of a request.
-MessageData.__post_init__ = lambda self: None  # type: ignore[method-assign]
 
 
 def new_context() -> Context:

@@ -4,8 +4,9 @@ from typing import Any
 
 import h11
 from h11._receivebuffer import ReceiveBuffer
-from mitmproxy.http import Headers, Message, Response
+from mitmproxy.http import Headers, Message
 from mitmproxy.net.http import http1
+from mitmproxy.net.http.http1 import read
 from mitmproxy.net.http.validate import validate_headers
 from mitmproxy.proxy import events
 from mitmproxy.proxy.commands import CloseConnection, SendData
@@ -15,6 +16,7 @@ from mitmproxy.proxy.layers.http import _http1
 
 from keyless_gateway import limits
 from keyless_gateway.layers.base import Malformed
+from keyless_gateway.layers.messages import new_request, new_response
 from keyless_policies.decide import deny
 from keyless_policies.reasons import Reason
 
@@ -134,13 +136,17 @@ class Http1Server(_Http1, _http1.Http1Server):
         try:
             if not (lines := self._take_head()):
                 return
-            self.request = http1.read_request_head(lines)
+            self.request = new_request(*read._read_request_line(lines[0]), read._read_headers(lines[1:]))
             validate_headers(self.request)
             size = http1.expected_http_body_size(self.request)
         except _HeadTooLarge:
             limit = limits.HEAD_BYTES // limits.KIB
             yield Malformed(
-                deny(Reason.LIMIT_REACHED, f"The request's headers are over the limit of {limit} KiB.")
+                deny(
+                    Reason.LIMIT_REACHED,
+                    f"The request's headers are over the limit of {limit} KiB.",
+                    status=431,
+                )
             )
         except ValueError as error:
             yield Malformed(deny(Reason.BAD_REQUEST, f"The request is not valid HTTP/1: {str(error)[:200]}"))
@@ -167,7 +173,7 @@ class Http1Client(_Http1, _http1.Http1Client):
             while True:
                 if not (lines := self._take_head()):
                     return
-                response = http1.read_response_head(lines)
+                response = new_response(*read._read_response_line(lines[0]), read._read_headers(lines[1:]))
                 # mitmproxy takes a 103 as final, and the real response then answers the next request.
                 if response.status_code == 101 or response.status_code >= 200:
                     break
@@ -180,16 +186,8 @@ class Http1Client(_Http1, _http1.Http1Client):
             yield CloseConnection(self.conn)
             return
         # A copy, because whether this connection can be used again must not depend on what we change.
-        self.response = Response(
-            response.data.http_version,
-            response.status_code,
-            b"",
-            Headers(response.headers.fields),
-            None,
-            None,
-            0,
-            None,
-        )
+        fields = Headers(response.headers.fields)
+        self.response = new_response(response.data.http_version, response.status_code, b"", fields)
         yield http.ReceiveHttp(http.ResponseHeaders(self.stream_id, response, size == 0))
         if response.status_code == 101:  # the stream goes on, so no end is announced
             yield from self.mark_done(response=True)

@@ -1,5 +1,6 @@
 """mitmproxy's HTTP/2 layers, with real flow control, graceful GOAWAY and nothing kept per finished stream."""
 
+from contextlib import suppress
 from typing import Any
 
 import h2.events
@@ -13,6 +14,7 @@ from mitmproxy.proxy.layers.http._http_h2 import BufferedH2Connection
 
 from keyless_gateway import limits
 from keyless_gateway.layers.base import Malformed
+from keyless_gateway.layers.messages import new_request, new_response
 from keyless_policies.decide import deny
 from keyless_policies.reasons import Reason
 
@@ -92,6 +94,18 @@ class Http2Server(_Http2, _http2.Http2Server):
         _http2.Http2Server.__init__(self, context)
         self._limit_windows()
 
+    def handle_h2_event(self, event: h2.events.Event) -> CommandGenerator[bool]:
+        if isinstance(event, h2.events.RequestReceived):
+            with suppress(ValueError):  # mitmproxy says what is wrong
+                parts = _http2.parse_h2_request_headers(event.headers)
+                request = new_request(*parts[:6], b"HTTP/2.0", parts[6])
+                self.streams[event.stream_id] = _http2.StreamState.HEADERS_RECEIVED
+                yield http.ReceiveHttp(
+                    http.RequestHeaders(event.stream_id, request, bool(event.stream_ended))
+                )
+                return False
+        return (yield from super().handle_h2_event(event))
+
     def protocol_error(
         self, message: str, error_code: int = ErrorCodes.PROTOCOL_ERROR
     ) -> CommandGenerator[None]:
@@ -103,6 +117,19 @@ class Http2Client(_Http2, _http2.Http2Client):
     def __init__(self, context: Context) -> None:
         _http2.Http2Client.__init__(self, context)
         self._limit_windows()
+
+    def handle_h2_event(self, event: h2.events.Event) -> CommandGenerator[bool]:
+        expecting = _http2.StreamState.EXPECTING_HEADERS
+        if isinstance(event, h2.events.ResponseReceived) and self.streams.get(event.stream_id) is expecting:
+            with suppress(ValueError):  # mitmproxy says what is wrong
+                status, headers = _http2.parse_h2_response_headers(event.headers)
+                response = new_response(b"HTTP/2.0", status, b"", headers)
+                self.streams[event.stream_id] = _http2.StreamState.HEADERS_RECEIVED
+                yield http.ReceiveHttp(
+                    http.ResponseHeaders(event.stream_id, response, bool(event.stream_ended))
+                )
+                return False
+        return (yield from super().handle_h2_event(event))
 
     def has_room(self) -> bool:
         # Past this, mitmproxy would queue whole request bodies in memory.

@@ -25,6 +25,7 @@ def unscrubbable(why: str) -> Refusal:
 
 class Coding(ABC):
     complete = True  # whether the bytes so far end where a compressed stream does
+    lags = False  # whether its input can show text that its output does not yet
 
     def decode(self, data: bytes) -> Iterator[bytes]:
         try:
@@ -83,6 +84,8 @@ class _Brotli(Coding):
 
 
 class _Zstd(Coding):
+    lags = True  # it gives out whole blocks only
+
     def __init__(self) -> None:
         self._decoder = zstd.ZstdDecompressor()
         self._encoder = zstd.ZstdCompressor(level=1)
@@ -104,7 +107,8 @@ class _Zstd(Coding):
 
 
 def coding_named(name: str) -> Coding | None:
-    match name.strip().lower():
+    # S3 keeps `aws-chunked` from an upload, though what it sends back is not chunked.
+    match ",".join(each for each in name.replace(" ", "").lower().split(",") if each != "aws-chunked"):
         case "" | "identity":
             return None
         case "gzip" | "x-gzip":
@@ -121,10 +125,12 @@ def coding_named(name: str) -> Coding | None:
 def decode_whole(name: str, data: bytes, most: int) -> bytes | None:
     """None if it comes to over `most` bytes."""
     coding, plain = coding_named(name), bytearray()
-    for piece in coding.decode(data) if coding else (data,):
+    if not coding:
+        return data if len(data) <= most else None
+    for piece in coding.decode(data):
         plain += piece
         if len(plain) > most:
             return None
-    if coding and not coding.complete:
+    if not coding.complete:
         raise unscrubbable("its body ends too early")
     return bytes(plain)

@@ -3,69 +3,123 @@
 import base64
 import re
 import string
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+from keyless_gateway import limits
 
 _BASE64 = (string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/").encode()
 _SEXTETS = {**{byte: index for index, byte in enumerate(_BASE64)}, ord("-"): 62, ord("_"): 63}
 _NEVER_ESCAPED = re.compile(rb"[A-Za-z0-9._-]*")
 _TOKEN_BYTES = _BASE64 + b"._~=%\\:-"
-_LINE_BYTES = bytes(range(0x20, 0x100))
+# A stall shows which of these a value draws on, and no more of it.
+_CHARACTER_CLASSES = (b"!#$&*?@^", b"(),;|", b"\"'<>[]`{}", b" ", bytes(range(0x7F, 0x100)))
+_ENTITY = re.compile(rb"&#?\w{1,7};|&#?\w{0,7}\Z")
+_NAMED_ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _LONGEST_ESCAPE = len(r"\u0000")
+_ANCHOR_BYTES = 32
+_WORD_CHARACTER = re.compile(rb"[A-Za-z0-9]")
 
 
 class Found(NamedTuple):
     start: int
     end: int
     replacement: bytes
+    secret: str = ""
 
 
 class Shape(NamedTuple):
-    """What is held back may depend on these three and nothing else, or a stall would spell out the value."""
+    """What is held back may depend on these and nothing else, or a stall would spell out the value."""
 
     alphabet: bytes
     openings: tuple[bytes, ...]
-    window: int
+    can_be_escaped: bool
+    length: int
 
     def undecided_from(self, data: bytes) -> int:
         """The first position at which a form of such a value could begin and not yet have ended."""
-        tail = data[-self.window :]
+        unescaped = 4 * self.length // 3 + 4  # in base64, with its edges
+        tail = data[-(_LONGEST_ESCAPE * self.length if self.can_be_escaped else unescaped) :]
+        if self.can_be_escaped and b"&" in tail:
+            tail = _ENTITY.sub(lambda entity: b"%" * len(entity[0]), tail)
         run = tail[len(tail.rstrip(self.alphabet)) :]
+        if b"%" not in run and b"\\" not in run:
+            run = run[-unescaped:]
         if run and self.openings:
             run = run[min(_first_opening(run, opening) for opening in self.openings) :]
         return len(data) - len(run)
 
 
 class Needle:
-    def __init__(self, value: bytes, placeholder: bytes, prefix: bytes = b"") -> None:
-        public = _leading_plain(prefix) if value.startswith(prefix) else b""
-        self._placeholder = placeholder
-        self._anchor = max(_NEVER_ESCAPED.findall(value), key=len)
-        self._text = re.compile(b"".join(map(_spellings, value.decode())))
-        stand_in = resized(placeholder, len(value))
-        self._encoded = [_Base64Form(value, stand_in, offset, len(public) > 1) for offset in range(3)]
-        self.changes_length = self._anchor != value or len(placeholder) != len(value)
+    """Its patterns are compiled only once an anchor is seen, which for most values is never."""
 
-        self.anchors = (
-            self._anchor,
-            *(form.anchor for form in self._encoded),
-        )  # every form holds one of these
+    def __init__(self, value: bytes, placeholder: bytes, prefix: bytes = b"", secret: str = "") -> None:
+        public = _leading_plain(prefix) if value.startswith(prefix) else b""
+        plain = max(_NEVER_ESCAPED.findall(value), key=len)
+        self.placeholder = placeholder
+        self.secret = secret
+        self._value = value
+        self._starts_in_public = len(public) > 1
+        self.changes_length = plain != value or len(placeholder) != len(value)
+        encoded = (max(re.split(rb"[+/]", _core(value, offset)), key=len) for offset in range(3))
+        self.anchors = tuple(each[-_ANCHOR_BYTES:] for each in (plain, *encoded))  # every form holds one
         self.shape = Shape(
-            _LINE_BYTES if value.strip(_TOKEN_BYTES) else _TOKEN_BYTES,
-            (public, *(_core(public, offset) for offset in range(3))) if len(public) > 1 else (),
-            _LONGEST_ESCAPE * len(value),
+            _TOKEN_BYTES + b"".join(each for each in _CHARACTER_CLASSES if not set(each).isdisjoint(value)),
+            (public, *(_core(public, offset) for offset in range(3))) if self._starts_in_public else (),
+            plain != value,
+            len(value),
         )
 
     def __repr__(self) -> str:
         return "<Needle>"
 
     def find(self, data: bytes) -> list[Found]:
-        found = []
-        if self._anchor in data:
-            found += [Found(*match.span(), self._placeholder) for match in self._text.finditer(data)]
-        for form in self._encoded:
-            if form.anchor in data:
-                found += [form.replace(data, *match.span()) for match in form.pattern.finditer(data)]
+        found = [Found(*span, self.placeholder, self.secret) for span in self._spans(data)]
+        for offset, anchor in enumerate(self.anchors[1:]):
+            if anchor in data:
+                form = self._encoded[offset]
+                found += [
+                    Found(*form.replace(data, *each.span()), self.secret)
+                    for each in form.pattern.finditer(data)
+                ]
         return found
+
+    def stands_in(self, data: bytes) -> bool:
+        """Even where `find` would take it for ordinary text."""
+        return bool(self._text.search(data))
+
+    def _spans(self, data: bytes) -> list[tuple[int, int]]:
+        return [match.span() for match in self._text.finditer(data)] if self.anchors[0] in data else []
+
+    @cached_property
+    def _text(self) -> re.Pattern[bytes]:
+        return re.compile(b"".join(map(_spellings, self._value.decode())))
+
+    @cached_property
+    def _encoded(self) -> "list[_Base64Form]":
+        stand_in = resized(self.placeholder, len(self._value))
+        return [_Base64Form(self._value, stand_in, offset, self._starts_in_public) for offset in range(3)]
+
+
+class ShortNeedle(Needle):
+    """For files. A short value counts as a whole word, and a very short one only after one of its names."""
+
+    def __init__(self, value: bytes, placeholder: bytes, labels: Sequence[str], secret: str) -> None:
+        super().__init__(value, placeholder, secret=secret)
+        self._label = None
+        if len(value) < limits.MIN_DISTINCT_SECRET_BYTES:
+            names = "|".join(map(re.escape, labels))
+            self._label = re.compile(rf"""(?:{names})["']?[ \t]*[=:][ \t]*["']?\Z""".encode(), re.IGNORECASE)
+            self.anchors = self.anchors[:1]
+
+    def _spans(self, data: bytes) -> list[tuple[int, int]]:
+        def is_the_value(start: int, end: int) -> bool:
+            if self._label and not self._label.search(data, max(start - 200, 0), start):
+                return False
+            return not _WORD_CHARACTER.search(data[max(start - 1, 0) : start] + data[end : end + 1])
+
+        return [span for span in super()._spans(data) if is_the_value(*span)]
 
 
 def resized(text: bytes, length: int) -> bytes:
@@ -81,7 +135,6 @@ class _Base64Form:
 
     def __init__(self, value: bytes, stand_in: bytes, offset: int, starts_in_public: bool) -> None:
         core = _core(value, offset)
-        self.anchor = max(re.split(rb"[+/]", core), key=len)
         self.pattern = re.compile(core.replace(b"+", b"[+-]").replace(b"/", b"[/_]"))
         self._core = _core(stand_in, offset)
         left_bits = 0 if starts_in_public else -8 * offset % 6
@@ -89,10 +142,10 @@ class _Base64Form:
         self._left = ((1 << left_bits) - 1, stand_in[0] >> (8 - left_bits))
         self._right = (0x3F << (6 - right_bits) & 0x3F, stand_in[-1] << (6 - right_bits) & 0x3F)
 
-    def replace(self, data: bytes, start: int, end: int) -> Found:
+    def replace(self, data: bytes, start: int, end: int) -> tuple[int, int, bytes]:
         left = _mended(data[max(start - 1, 0) : start], *self._left)
         right = _mended(data[end : end + 1], *self._right)
-        return Found(start - len(left), end + len(right), left + self._core + right)
+        return start - len(left), end + len(right), left + self._core + right
 
 
 def _mended(edge: bytes, mask: int, bits: int) -> bytes:
@@ -111,14 +164,19 @@ def _leading_plain(text: bytes) -> bytes:
 
 
 def _spellings(character: str) -> bytes:
-    """A pattern for one character: raw, percent-encoded or JSON-escaped. Encoders differ on each."""
+    """A pattern for one character: raw, or escaped for a URL, JSON or XML. Encoders differ on each."""
     raw = character.encode()
     if _NEVER_ESCAPED.fullmatch(raw):
         return re.escape(raw)
     percent = "".join(f"%{byte:02x}" for byte in raw)
     unicode = "".join(rf"\\u{unit}" for unit in character.encode("utf-16-be").hex(" ", 2).split())
     others = {"/": b"\\/", " ": b"+", '"': b'\\"', "\\": b"\\\\"}
-    forms = [f"(?i:{percent}|{unicode})".encode(), *map(re.escape, (others.get(character, raw), raw))]
+    number = ord(character)
+    entity = "|".join(filter(None, [f"#{number}|#{number:03}|#x{number:x}", _NAMED_ENTITIES.get(character)]))
+    forms = [
+        f"(?i:{percent}|{unicode}|&(?:{entity});)".encode(),
+        *map(re.escape, (others.get(character, raw), raw)),
+    ]
     return b"(?:" + b"|".join(dict.fromkeys(forms)) + b")"
 
 

@@ -6,16 +6,18 @@ so the second signature covers exactly what the first did. A library's signer ca
 
 import hashlib
 import hmac
+import posixpath
 import re
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
-
-from mitmproxy.http import Request
 
 from keyless_gateway import limits
 from keyless_gateway.errors import Refusal, refusal
-from keyless_gateway.secrets.vault import Signer
 from keyless_policies.reasons import Reason
+
+if TYPE_CHECKING:
+    from mitmproxy.http import Request
 
 _AUTHORIZATION = re.compile(
     rb"AWS4-HMAC-SHA256 +Credential=([^/]+)/(\d{8}/[\w-]*/[\w.-]+/aws4_request), *"
@@ -29,12 +31,21 @@ _CHUNK_HEAD_BYTES = 100
 _TOKEN = b"x-amz-security-token"
 
 
+class Signer(NamedTuple):
+    key_id: bytes
+    token: bytes
+    sign: Callable[[bytes], bytes]
+
+    def __repr__(self) -> str:
+        return "<Signer>"
+
+
 def unsignable(what: str) -> Refusal:
     return refusal(Reason.UNSIGNABLE, f"The gateway cannot sign {what}.")
 
 
 class Signature:
-    def __init__(self, request: Request, signer_for: Callable[..., Signer]) -> None:
+    def __init__(self, request: "Request") -> None:
         header = _joined(request, b"authorization")
         if not header:
             raise unsignable("a presigned URL, which would work without it: send a signed request")
@@ -47,14 +58,14 @@ class Signature:
                 else "this"
             )
             raise unsignable(f"{kind}: use AWS4-HMAC-SHA256")
-        self._key_id, self._scope, names, self._given = match.groups()
+        self._key_id, self.scope, names, self._given = match.groups()
         self._names = names.split(b";")
-        self._signer_for = signer_for
+        self.service: str = self.scope.split(b"/")[2].decode().lower()
         self._request = request
         self._date = _joined(request, b"x-amz-date")
         self._payload = _joined(request, b"x-amz-content-sha256")
         self._start = b""
-        if b"host" not in self._names or not self._date.startswith(self._scope[:8]):
+        if b"host" not in self._names or not self._date.startswith(self.scope[:8]):
             raise unsignable(
                 "a request whose signature leaves out Host, or that has no X-Amz-Date of its day"
             )
@@ -65,9 +76,9 @@ class Signature:
     def needs_body(self) -> bool:
         return not self._payload
 
-    def verify(self, body: bytes) -> None:
+    def verify(self, signer: Signer, body: bytes) -> None:
+        """The signer holds the placeholders."""
         self._payload = self._payload or _digest(body)
-        signer = self._signer_for(self._scope, real=False)
         for start in _starts(self._request):
             self._start = start
             if self._key_id == signer.key_id and hmac.compare_digest(
@@ -78,26 +89,26 @@ class Signature:
             Reason.FOREIGN_CREDENTIAL, "The request is not signed with this sandbox's AWS credentials."
         )
 
-    def sign_again(self, request: Request) -> "Chunks | None":
+    def sign_again(self, signer: Signer, request: "Request") -> "Chunks | None":
         """Returns what signs the body, if its chunks have signatures of their own."""
-        signer, headers = self._signer_for(self._scope, real=True), request.headers
+        headers = request.headers
         headers.pop(_TOKEN, None)
         if signer.token:
             headers[_TOKEN] = signer.token
         names = sorted({name for name in (*self._names, _TOKEN) if name in headers or name == b"host"})
         signature = self._sign(signer, request, names)
-        parts = (signer.key_id, self._scope, b";".join(names), signature)
+        parts = (signer.key_id, self.scope, b";".join(names), signature)
         headers[b"authorization"] = (
             b"AWS4-HMAC-SHA256 Credential=%b/%b, SignedHeaders=%b, Signature=%b" % parts
         )
         return (
-            Chunks(signer, self._date + b"\n" + self._scope, signature) if self._payload in _CHUNKED else None
+            Chunks(signer, self._date + b"\n" + self.scope, signature) if self._payload in _CHUNKED else None
         )
 
-    def _sign(self, signer: Signer, request: Request, names: list[bytes]) -> bytes:
+    def _sign(self, signer: Signer, request: "Request", names: list[bytes]) -> bytes:
         headers = b"".join(b"%b:%b\n" % (name, _joined(request, name)) for name in names)
         canonical = b"\n".join([self._start, headers, b";".join(names), self._payload])
-        return signer.sign(b"\n".join([b"AWS4-HMAC-SHA256", self._date, self._scope, _digest(canonical)]))
+        return signer.sign(b"\n".join([b"AWS4-HMAC-SHA256", self._date, self.scope, _digest(canonical)]))
 
 
 class Chunks:
@@ -150,7 +161,7 @@ class Chunks:
         return self._previous
 
 
-def _starts(request: Request) -> Iterator[bytes]:
+def _starts(request: "Request") -> Iterator[bytes]:
     """The first three lines of the canonical request, in each way that a signer writes them."""
     path, _, query = request.data.path.partition(b"?")
     pairs = [pair.partition(b"=")[::2] for pair in query.split(b"&") if pair]
@@ -158,7 +169,9 @@ def _starts(request: Request) -> Iterator[bytes]:
         tuple(_encoded(unquote_to_bytes(part.replace(b"+", b" ")), "") for part in pair) for pair in pairs
     ]
     tidy = re.sub(rb"/(\.?/)+", b"/", path)
-    paths = (path, _encoded(path, "/"), _encoded(unquote_to_bytes(path), "/"), _encoded(tidy, "/"))
+    normal = posixpath.normpath(tidy).rstrip(b"/")  # signers disagree on the slash that a final `..` leaves
+    plain = (path, unquote_to_bytes(path), tidy, normal or b"/", normal + b"/")
+    paths = (path, *(_encoded(each, "/") for each in plain))
     for written in dict.fromkeys(b"&".join(map(b"=".join, sorted(each))) for each in (encoded, pairs)):
         yield from (b"\n".join([request.data.method, each, written]) for each in dict.fromkeys(paths))
 
@@ -167,7 +180,7 @@ def _encoded(text: bytes, safe: str) -> bytes:
     return quote_from_bytes(text, safe).encode()
 
 
-def _joined(request: Request, header: bytes) -> bytes:
+def _joined(request: "Request", header: bytes) -> bytes:
     values = [b" ".join(value.split()) for name, value in request.headers.fields if name.lower() == header]
     return b",".join(values) or (request.data.authority if header == b"host" else b"")
 

@@ -2,8 +2,8 @@
 
 import io
 import json
-import subprocess
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -12,6 +12,7 @@ from pydantic import SecretBytes
 
 from keyless_gateway import limits
 from keyless_gateway.errors import SecretError
+from keyless_gateway.secrets.commands import output_of
 from keyless_policies.model import (
     AWS_VARIABLES,
     CommandSource,
@@ -22,36 +23,41 @@ from keyless_policies.model import (
     Secret,
 )
 
+type _Runner = Callable[[CommandSource], Awaitable[bytes]]
+
 _FILE_BYTES = limits.MIB
 _AWS_KEYS = ("AccessKeyId", "SecretAccessKey", "SessionToken")
 
 
-async def read_secret(secret: Secret, environ: Mapping[str, str]) -> dict[str, SecretBytes]:
+async def read_secret(
+    secret: Secret, environ: Mapping[str, str], *, may_prompt: bool
+) -> dict[str, SecretBytes]:
     """Its values, by their variables in the sandbox."""
     try:
-        found = await (_aws_texts if secret.signs else _texts)(secret, environ)
+        run = partial(output_of, environ=environ, most_bytes=_FILE_BYTES, may_prompt=may_prompt)
+        found = await (_aws_texts if secret.signs else _texts)(secret, environ, run)
         return {name: SecretBytes(_checked(text, place, secret)) for name, (place, text) in found.items()}
     except SecretError as error:
         raise SecretError(f"secret {secret.name} ({secret.origin}): {error}") from None
 
 
-async def _texts(secret: Secret, environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+async def _texts(secret: Secret, environ: Mapping[str, str], run: _Runner) -> dict[str, tuple[str, str]]:
     match secret.source:
         case IssuedSource():
             return {}
         case EnvSource(variable):
             return {secret.name: _variable(environ, variable)}
         case DotenvSource(path, key):
-            _, content = await _content(secret.source, environ)
+            _, content = await _content(secret.source, run)
             return {secret.name: (f"{key} in {path}", _dotenv_value(content, path, key))}
         case source:
-            return {secret.name: await _content(source, environ)}
+            return {secret.name: await _content(source, run)}
 
 
-async def _aws_texts(secret: Secret, environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+async def _aws_texts(secret: Secret, environ: Mapping[str, str], run: _Runner) -> dict[str, tuple[str, str]]:
     place, found = "the environment", environ
     if not isinstance(secret.source, EnvSource | IssuedSource):
-        place, content = await _content(secret.source, environ)
+        place, content = await _content(secret.source, run)
         if isinstance(secret.source, DotenvSource):
             found = {each.key: each.value or "" for each in parse_stream(io.StringIO(content)) if each.key}
         else:
@@ -76,12 +82,10 @@ def _variable(environ: Mapping[str, str], name: str) -> tuple[str, str]:
     return f"the variable {name}", environ[name]
 
 
-async def _content(
-    source: FileSource | DotenvSource | CommandSource, environ: Mapping[str, str]
-) -> tuple[str, str]:
+async def _content(source: FileSource | DotenvSource | CommandSource, run: _Runner) -> tuple[str, str]:
     if isinstance(source, CommandSource):
         place = f"the output of {source.argv[0]}"
-        return place, _decode(await _run(source, environ), place)
+        return place, _decode(await run(source), place)
     return str(source.path), await trio.to_thread.run_sync(_read_text, source.path, abandon_on_cancel=True)
 
 
@@ -131,38 +135,3 @@ def _dotenv_value(content: str, path: Path, key: str) -> str:
     if broken := next((binding for binding in bindings if binding.error), None):
         raise SecretError(f"{path} has no {key}, and its line {broken.original.line} is not KEY=value")
     raise SecretError(f"{path} has no {key}: add it, or set `key` to the name it has there")
-
-
-async def _run(command: CommandSource, environ: Mapping[str, str]) -> bytes:
-    program = command.argv[0]
-    try:
-        process = await trio.lowlevel.open_process(
-            command.argv,
-            cwd=command.folder,
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # it may print the value
-        )
-    except OSError as error:
-        hint = ". Give the program and each argument as separate list items" if " " in program else ""
-        raise SecretError(f"cannot run {program}: {error.strerror}{hint}") from None
-    assert process.stdout
-    output = b""
-    try:
-        with trio.fail_after(limits.SECRET_COMMAND_SECONDS):
-            while chunk := await process.stdout.receive_some():
-                if len(output := output + chunk) > _FILE_BYTES:
-                    return output
-            if code := await process.wait():
-                raise SecretError(f"{program} exited with {code}. Run it yourself to see why")
-    except trio.TooSlowError:
-        raise SecretError(
-            f"{program} did not finish in {limits.SECRET_COMMAND_SECONDS:.0f} seconds"
-        ) from None
-    finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.stdout.aclose()
-            await process.wait()
-    return output

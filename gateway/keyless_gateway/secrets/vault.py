@@ -1,244 +1,275 @@
-"""Holds one sandbox's real values. This is the only module that unwraps them."""
+"""Holds one sandbox's real values. This is the only module that unwraps them, and only against a current grant."""
 
+import hashlib
 import hmac
 import math
-import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache, reduce
-from typing import NamedTuple
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from pathlib import Path
 from urllib.parse import quote_from_bytes
 
 import trio
 from pydantic import SecretBytes
 
 from keyless_gateway import limits
-from keyless_gateway.errors import SecretError
-from keyless_gateway.scrub.needle import Needle
+from keyless_gateway.admission.facts import Sighting
+from keyless_gateway.admission.grants import Grant
+from keyless_gateway.admission.snapshot import Snapshot
+from keyless_gateway.errors import SecretError, StaleGrant, refusal
+from keyless_gateway.scrub.needle import Needle, ShortNeedle
 from keyless_gateway.scrub.scrubber import Scrubber
+from keyless_gateway.secrets import escapes
 from keyless_gateway.secrets.placeholders import make_placeholder, well_known_prefix
+from keyless_gateway.secrets.redactor import Redactor
+from keyless_gateway.secrets.sigv4 import Signer
 from keyless_gateway.secrets.sources import read_secret
-from keyless_policies.hosts import HostPattern
-from keyless_policies.model import AWS_VARIABLES, CommandSource, Policy, Secret
+from keyless_policies.decide import Judge
+from keyless_policies.model import (
+    AWS_VARIABLES,
+    CommandSource,
+    DotenvSource,
+    FileSource,
+    IssuedSource,
+    Policy,
+    Secret,
+)
+from keyless_policies.proxies import Proxies
+from keyless_policies.reasons import Reason
 
-# A host may still echo a value after it was replaced by a newer one.
-_VALUES_REMEMBERED = 32
-
-type _Reader = Callable[[Secret], Awaitable[dict[str, SecretBytes]]]
-
-
-class Signer(NamedTuple):
-    key_id: bytes
-    token: bytes
-    sign: Callable[[bytes], bytes]
-
-    def __repr__(self) -> str:
-        return "<Signer>"
+type _Found = Mapping[str, SecretBytes]  # by variable
 
 
 @dataclass
 class _Value:
     prefix: bytes
     placeholder: bytes
-    real: SecretBytes = field(default=SecretBytes(b""))
-    needles: list[Needle] = field(default_factory=list)
+    real: SecretBytes = field(default=SecretBytes(b""))  # empty if its secret's source gives none now
+    issuer: tuple[str, int, int] | None = (
+        None  # a token's host and port, and the edition that it was issued for
+    )
 
-    @property
-    def spellings(self) -> set[bytes]:
-        """A prefix may have characters that URLs escape."""
-        return {self.placeholder, quote_from_bytes(self.placeholder, "").encode()}
-
-    def set(self, real: SecretBytes) -> None:
-        plain = real.get_secret_value()
-        if real != self.real and len(plain) >= limits.MIN_SCRUBBED_SECRET_BYTES:
-            self.needles = [*self.needles, Needle(plain, self.placeholder, self.prefix)][-_VALUES_REMEMBERED:]
-        self.real = real
+    def __post_init__(self) -> None:
+        # A prefix may have characters that URLs escape.
+        self.spellings = {self.placeholder, quote_from_bytes(self.placeholder, "").encode()}
 
 
 @dataclass
 class _Slot:
     secret: Secret
-    read: _Reader
-    values: dict[str, _Value] = field(
-        default_factory=dict
-    )  # by variable, or for issued tokens by placeholder
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
+    edition: int = 0
     expires: float = math.inf
-    refreshing: trio.Lock = field(default_factory=trio.Lock)
+    values: dict[str, _Value] = field(default_factory=dict)  # by variable, or for tokens by placeholder
+    needles: dict[bytes, Needle] = field(default_factory=dict)  # of all that it ever held, by digest
 
 
 class Vault:
     """It never forgets: a secret that leaves the policy keeps its placeholder, and is still scrubbed."""
 
-    def __init__(self, earlier_placeholders: Mapping[str, bytes] | None = None) -> None:
+    def __init__(self, earlier_placeholders: Mapping[str, str] | None = None) -> None:
+        self.snapshot = Snapshot.of(Policy())
+        self.scrubber = Scrubber()  # for responses
+        self.redactor = Redactor()
         self._earlier = earlier_placeholders or {}
         self._slots: dict[str, _Slot] = {}
-        self._bound: set[HostPattern] = set()
         self._owners: dict[bytes, str] = {}
-        self._placeholder = re.compile(b"(?!)")
-        self.scrubber = Scrubber()  # for responses
-        self.redactor = Scrubber()  # for files and logs, where `scrub: false` does not apply
-        self.is_bound = lru_cache(maxsize=256)(self._is_bound)
 
-    async def load(self, secrets: Iterable[Secret], environ: Mapping[str, str]) -> None:
-        """Read the values not yet held. The error names each one that is missing, and nothing changes."""
-        secrets, read = list(secrets), _reader(dict(environ))
-        found, problems = {}, []
-        for secret in secrets:
-            try:
-                if not self._holds(secret):
-                    found[secret.name] = await read(secret)
-            except SecretError as error:
-                problems.append(str(error))
-        if problems:
-            raise SecretError("\n".join(problems))
-        for secret in secrets:
-            slot = self._slots.setdefault(secret.name, _Slot(secret, read))
+    async def read(self, policy: Policy, environ: Mapping[str, str]) -> tuple[dict[str, _Found], list[str]]:
+        """The values that are not yet held, and what is wrong with those that cannot be read. Nothing changes."""
+        found, problems = dict[str, _Found](), []
+        for name, secret in policy.secrets.items():
+            if name not in self._slots or _identity(self._slots[name].secret) != _identity(secret):
+                try:
+                    found[name] = await read_secret(secret, environ, may_prompt=True)
+                except SecretError as error:
+                    found[name] = {}
+                    problems.append(str(error))
+        return found, problems
+
+    def install(
+        self, judge: Judge, proxies: Proxies, found: Mapping[str, _Found], environ: Mapping[str, str]
+    ) -> None:
+        """Starts a new generation, all at once."""
+        secrets, environ = judge.policy.secrets, dict(environ)
+        for name, secret in secrets.items():
+            slot = self._slots.pop(name) if name in self._slots else _Slot(secret)
+            self._slots[name] = slot  # those in force come last, and so win a placeholder that two have had
             slot.secret = secret
-            if secret.name in found:
-                slot.read = read
-                self._store(slot, found[secret.name])
-            self._bound.update(rule.host for rule in secret.to)
-        self.is_bound.cache_clear()
-        self._index()
+            if name in found:
+                slot.environ, slot.edition = environ, slot.edition + 1
+                self._store(slot, found[name])
+            for value in slot.values.values():
+                self._cover(slot, value)
+        self.snapshot = Snapshot(
+            judge,
+            {name: slot.secret for name, slot in self._slots.items()},
+            {name: slot.edition for name, slot in self._slots.items()},
+            self.snapshot.scrubbed_hosts.union(rule.host for each in secrets.values() for rule in each.to),
+            proxies,
+        )
+        self._index_needles()
+        self._index_placeholders()
 
-    @property
-    def placeholders(self) -> dict[str, bytes]:
-        """By variable."""
-        slots = self._slots.values()
+    def is_due(self, name: str) -> bool:
+        return trio.current_time() >= self._slots[name].expires
+
+    async def renew(self, name: str) -> None:
+        """A result that comes after the secret got another source is dropped."""
+        slot = self._slots[name]
+        edition, found = slot.edition, await read_secret(slot.secret, slot.environ, may_prompt=False)
+        if slot.edition == edition:
+            self._store(slot, found)
+            if len(slot.needles) > limits.REMEMBERED_VALUES:  # the older half has long expired
+                slot.needles = dict(list(slot.needles.items())[limits.REMEMBERED_VALUES // 2 :])
+                self._store(slot, found)
+                self._index_needles()
+            self._index_placeholders()
+            self.snapshot = replace(self.snapshot)
+
+    def placeholders(self, *, in_force: bool = False) -> dict[str, str]:
+        """By variable: all that were ever given out, or those that the sandbox's environment has now."""
+        names = self.snapshot.policy.secrets if in_force else self._slots
         return {
-            name: slot.values[name].placeholder
-            for slot in slots
-            for name in slot.secret.variables
-            if name in slot.values
+            variable: slot.values[variable].placeholder.decode()
+            for slot in map(self._slots.__getitem__, names)
+            for variable in slot.secret.variables
+            if variable in slot.values
         }
 
-    def variables(self, policy: Policy) -> dict[str, str]:
-        """What a sandbox under the policy has in its environment."""
-        slots = [self._slots[name] for name in policy.secrets]
-        return {
-            name: slot.values[name].placeholder.decode()
-            for slot in slots
-            for name in slot.secret.variables
-            if name in slot.values
-        }
+    def placeholders_in(self, text: bytes) -> dict[bytes, str]:
+        """Each with its secret's name."""
+        return {placeholder: name for placeholder, name in self._owners.items() if placeholder in text}
 
-    def secret(self, name: str) -> Secret:
-        return self._slots[name].secret
-
-    def placeholders_in(self, text: bytes) -> list[str]:
-        """The names of their secrets."""
-        found = self._placeholder.findall(text)
-        return list(dict.fromkeys(map(self._owners.__getitem__, found))) if found else []
-
-    async def refresh(self, name: str) -> None:
-        """Read a value again if its ttl has passed."""
-        slot = self._slots[name]
-        if trio.current_time() >= slot.expires:
-            async with slot.refreshing:
-                if trio.current_time() >= slot.expires:
-                    self._store(slot, await slot.read(slot.secret))
-                    self._index()
-
-    def swap(self, name: str, text: bytes, escape: Callable[[bytes], bytes] = bytes) -> bytes:
-        slot = self._slots[name]
-        for value in () if slot.secret.signs else slot.values.values():
-            for spelling in value.spellings if escape is not bytes else (value.placeholder,):
-                if spelling in text:
-                    real = escape(value.real.get_secret_value())
-                    if text.count(spelling) * (len(real) - len(spelling)) > limits.BODY_BYTES:
-                        raise SecretError(f"{name} stands too many times in one message")
-                    text = text.replace(spelling, real)
+    def swap(self, grant: Grant, swap: Sighting, text: bytes, escape: escapes.Escape) -> bytes:
+        slot = self._opened(grant, swap)
+        if escape not in escapes.BY_PLACE[swap.place]:
+            raise StaleGrant("that form is not scrubbed")
+        for key, value in [] if slot.secret.signs else list(slot.values.items()):
+            for spelling in (each for each in value.spellings if value.real and each in text):
+                real = escape(value.real.get_secret_value())
+                if text.count(spelling) * (len(real) - len(spelling)) > limits.BODY_BYTES:
+                    message = f"{swap.secret} stands too many times in one message."
+                    raise refusal(Reason.LIMIT_REACHED, message, status=413)
+                text = text.replace(spelling, real)
+                slot.values[key] = slot.values.pop(key)  # use keeps a token
         return text
 
-    def signer(self, name: str, scope: bytes, *, real: bool) -> Signer:
-        """For AWS Signature Version 4, with the real credentials or with their placeholders."""
-        values = [self._slots[name].values.get(variable) for variable in AWS_VARIABLES]
-        key_id, secret_key, token = (
-            b"" if not value else value.real.get_secret_value() if real else value.placeholder
-            for value in values
-        )
-        key = reduce(
-            lambda key, part: hmac.digest(key, part, "sha256"), scope.split(b"/"), b"AWS4" + secret_key
-        )
-        return Signer(key_id, token, lambda text: hmac.digest(key, text, "sha256").hex().encode())
+    def signer(self, grant: Grant, swap: Sighting, scope: bytes) -> Signer:
+        values = map(self._opened(grant, swap).values.get, AWS_VARIABLES)
+        return _signer(scope, *(value.real.get_secret_value() if value else b"" for value in values))
 
-    def capture(self, name: str, token: bytes) -> bytes:
-        """Keep a token that a host issued, and give its placeholder."""
-        values, real = self._slots[name].values, SecretBytes(token)
-        if not (value := next((each for each in values.values() if each.real == real), None)):
-            prefix = well_known_prefix(token)
-            (value := _Value(prefix, make_placeholder(prefix, len(token)))).set(real)
-        values.pop(value.placeholder.decode(), None)
-        values[value.placeholder.decode()] = value
-        if len(values) > limits.ISSUED_TOKENS:
-            del values[next(iter(values))]
-        self._index()
-        return value.placeholder
+    def placeholder_signer(self, name: str, scope: bytes) -> Signer:
+        values = map(self._slots[name].values.get, AWS_VARIABLES)
+        return _signer(scope, *(value.placeholder if value else b"" for value in values))
 
-    def found_in(self, text: bytes) -> list[str]:
-        """The names of the secrets whose values the text holds, in any form that is scrubbed."""
-        if not self.redactor.scrub(text)[1]:
-            return []
-        return [name for name, slot in self._slots.items() if any(each.find(text) for each in _needles(slot))]
+    def keep_token(self, grant: Grant, name: str, token: bytes) -> bytes:
+        """Returns its placeholder. The grant is the one that the request for it was sent with."""
+        slot, prefix = self._slots[name], well_known_prefix(token)
+        known = slot.needles.get(_digest(token))
+        if not known and len(slot.needles) >= limits.REMEMBERED_VALUES:
+            message = f"{name} has come to the limit of {limits.REMEMBERED_VALUES}. Start the sandbox anew."
+            raise refusal(Reason.LIMIT_REACHED, message, status=403)
+        placeholder = known.placeholder if known else make_placeholder(prefix, len(token))
+        issuer = (grant.request.host, grant.request.port, grant.snapshot.editions[_parent(slot)])
+        slot.values.pop(placeholder.decode(), None)
+        slot.values[placeholder.decode()] = value = _Value(prefix, placeholder, SecretBytes(token), issuer)
+        self._cover(slot, value)
+        self._index_placeholders()
+        return placeholder
 
-    def redact(self, text: str) -> str:
-        return self.redactor.scrub(text.encode(errors="surrogateescape"))[0].decode(errors="backslashreplace")
+    def _opened(self, grant: Grant, swap: Sighting) -> _Slot:
+        if grant.snapshot is not self.snapshot or grant.unread or swap not in grant.swaps:
+            raise StaleGrant
+        return self._slots[swap.secret]
 
-    def redact_file(self, content: bytes) -> bytes:
-        """In anything but text, a length may be written down where we cannot see it."""
-        return self.redactor.scrub(content, keep_length=b"\0" in content)[0]
-
-    def _is_bound(self, host: str) -> bool:
-        """Whether any secret was ever bound to the host, on whichever port."""
-        return any(pattern.matches_host(host) for pattern in self._bound)
-
-    def _holds(self, secret: Secret) -> bool:
-        held = self._slots[secret.name].secret if secret.name in self._slots else None
-        return held is not None and (held.source, held.scrub, held.signs) == (
-            secret.source,
-            secret.scrub,
-            secret.signs,
-        )
-
-    def _store(self, slot: _Slot, found: Mapping[str, SecretBytes]) -> None:
+    def _store(self, slot: _Slot, found: _Found) -> None:
         secret = slot.secret
         ttl = secret.source.ttl if isinstance(secret.source, CommandSource) else None
         slot.expires = trio.current_time() + (ttl or math.inf)
-        for variable in secret.variables:
-            real = found.get(variable, SecretBytes(b""))
-            if real and variable not in slot.values:
+        for variable, real in found.items():
+            if variable not in slot.values:
                 prefix = (
                     well_known_prefix(real.get_secret_value())
                     if secret.prefix is None
                     else secret.prefix.encode()
                 )
-                placeholder = self._earlier.get(variable) or make_placeholder(prefix, len(real))
+                placeholder = self._earlier.get(variable, "").encode() or make_placeholder(prefix, len(real))
                 slot.values[variable] = _Value(prefix if placeholder.startswith(prefix) else b"", placeholder)
-            if variable in slot.values:
-                slot.values[variable].set(real)
+        for variable, value in slot.values.items():
+            if not value.issuer:
+                value.real = found.get(variable, SecretBytes(b""))
+                self._cover(slot, value)
+        if found and isinstance(secret.source, FileSource | DotenvSource):
+            path = Path(os.path.realpath(secret.source.path))
+            needles = [slot.needles[_digest(real.get_secret_value())] for real in found.values()]
+            sources = self.redactor.sources
+            self.redactor.sources = {**sources, path: [*sources.get(path, ()), *needles]}
 
-    def _index(self) -> None:
-        slots = self._slots.values()
-        self.redactor.search_for([needle for slot in slots for needle in _needles(slot)])
-        self.scrubber.search_for([needle for slot in slots if slot.secret.scrub for needle in _needles(slot)])
+    def _cover(self, slot: _Slot, value: _Value) -> None:
+        """From now on, each form in which the value can be sent is scrubbed."""
+        secret, plain = slot.secret, value.real.get_secret_value()
+        for form in escapes.forms_of(plain, secret.places) if plain else ():
+            if _digest(form) in slot.needles:
+                continue
+            if len(plain) >= limits.MIN_SCRUBBED_SECRET_BYTES:
+                needle = Needle(form, value.placeholder, value.prefix, secret.name)
+            else:
+                needle = ShortNeedle(form, value.placeholder, _labels(secret), secret.name)
+            slot.needles[_digest(form)] = needle
+            self.redactor.scrubber.add(needle)
+            if _is_scrubbed(slot, needle):
+                self.scrubber.add(needle)
+
+    def _index_needles(self) -> None:
+        needles = [(slot, needle) for slot in self._slots.values() for needle in slot.needles.values()]
+        self.redactor.scrubber.search_for([needle for _, needle in needles])
+        self.scrubber.search_for([needle for slot, needle in needles if _is_scrubbed(slot, needle)])
+
+    def _index_placeholders(self) -> None:
+        for slot in self._slots.values():
+            if isinstance(slot.secret.source, IssuedSource):
+                vouched = [pair for pair in slot.values.items() if self._vouches(_parent(slot), pair[1])]
+                slot.values = dict(vouched[-limits.ISSUED_TOKENS :])
         self._owners = {
-            spelling: slot.secret.name
-            for slot in slots
+            spelling: name
+            for name, slot in self._slots.items()
             for variable, value in slot.values.items()
-            if not slot.secret.signs or variable == AWS_VARIABLES[0]
+            if value.real and (not slot.secret.signs or variable == AWS_VARIABLES[0])
             for spelling in value.spellings
         }
-        self._placeholder = re.compile(b"|".join(map(re.escape, self._owners)) or b"(?!)")
+
+    def _vouches(self, parent: str, token: _Value) -> bool:
+        """A token is its secret's only while that has the source and the host that it had."""
+        assert token.issuer
+        slot, (host, port, edition) = self._slots[parent], token.issuer
+        return edition == slot.edition and any(rule.host.matches(host, port) for rule in slot.secret.to)
 
 
-def _needles(slot: _Slot) -> list[Needle]:
-    return [needle for value in slot.values.values() for needle in value.needles]
+def _identity(secret: Secret) -> object:
+    """If this is unchanged, the secret's value is not read again."""
+    return secret.source, secret.scrub, secret.signs
 
 
-def _reader(environ: Mapping[str, str]) -> _Reader:
-    """A closure, so that the variables are never printed with the vault."""
+def _parent(slot: _Slot) -> str:
+    assert isinstance(slot.secret.source, IssuedSource)
+    return slot.secret.source.parent
 
-    async def read(secret: Secret) -> dict[str, SecretBytes]:
-        return await read_secret(secret, environ)
 
-    return read
+def _labels(secret: Secret) -> list[str]:
+    """The names that its value goes by in files."""
+    return [secret.name, *(getattr(secret.source, kind, secret.name) for kind in ("key", "variable"))]
+
+
+def _is_scrubbed(slot: _Slot, needle: Needle) -> bool:
+    return slot.secret.scrub and not isinstance(needle, ShortNeedle)
+
+
+def _digest(value: bytes) -> bytes:
+    return hashlib.sha256(value).digest()
+
+
+def _signer(scope: bytes, key_id: bytes, secret_key: bytes, token: bytes) -> Signer:
+    key = reduce(lambda key, part: hmac.digest(key, part, "sha256"), scope.split(b"/"), b"AWS4" + secret_key)
+    return Signer(key_id, token, lambda text: hmac.digest(key, text, "sha256").hex().encode())

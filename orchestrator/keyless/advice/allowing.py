@@ -10,23 +10,22 @@ from keyless.errors import UsageError
 from keyless.hostfiles import write_whole
 from keyless.library.options import make_plan
 from keyless.workspaces import acceptance
-from keyless_policies.coverage import covers, overlap
+from keyless_policies.coverage import covers, displaced_by, overlap
 from keyless_policies.editing import RuleData, data_of, inline, with_allowed
-from keyless_policies.load import load_policy
-from keyless_policies.model import Policy, Rule
+from keyless_policies.load import parse_rule
 from keyless_policies.yamlfile import read_file
 
 
 def add_rule(file: Path, data: RuleData) -> list[str]:
     """Returns what to tell the user."""
-    (rule,) = load_policy({"allow": [data]}).allow
+    rule = parse_rule(data)
     with _one_at_a_time(file):
         plan = make_plan(file, {}, content=(content := read_file(file, str(file))))
         before = plan.policy
         for other in before.allow:
             if covers(other, rule) and other.private >= rule.private and other.protocol == rule.protocol:
                 return [f"that is already allowed, by {other.origin}"]
-        added = [*map(data_of, _displaced(before, rule)), data]
+        added = [*map(data_of, displaced_by(before, rule)), data]
         make_plan(file, {}, content=(edited := with_allowed(content, str(file), added)))
         was_accepted = not acceptance.changes(before, plan.settings)
         write_whole(file, edited)
@@ -40,20 +39,6 @@ def add_rule(file: Path, data: RuleData) -> list[str]:
             for each in before.deny
             if overlap(each, rule)
         ),
-    ]
-
-
-def _displaced(policy: Policy, rule: Rule) -> list[Rule]:
-    """The first allow rule for a host stops its secrets' own rules from allowing anything."""
-    named = [each for each in policy.allow if each.protocol == "http"]
-    return [
-        binding
-        for secret in policy.secrets.values()
-        for binding in secret.to
-        if rule.protocol == "http"
-        and (rule.host.covers_hosts_of(binding.host) or binding.host.covers_hosts_of(rule.host))
-        and not covers(rule, binding)
-        and not any(other.host.covers_hosts_of(binding.host) for other in named)
     ]
 
 

@@ -4,19 +4,19 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
 from pathlib import Path
 
 from keyless.advice.replay import request_of
 from keyless.errors import UsageError
 from keyless.text import printable
-from keyless_gateway.audit.reader import Record, Row, read_records, rows
+from keyless_gateway import Record, Row, read_records, rows
 from keyless_policies.addresses import Scope, scope_of
 from keyless_policies.decide import Judge
 from keyless_policies.editing import RuleData, data_of, inline, rule_data
 from keyless_policies.errors import PolicyError
-from keyless_policies.hosts import canonical_host
+from keyless_policies.hosts import HostPattern, canonical_host
 from keyless_policies.load import load_policy
 from keyless_policies.model import Flags, Policy, Rule
 from keyless_policies.paths import PathPattern
@@ -69,13 +69,8 @@ class _Use:
         if self.protocol:
             yield rule_data(host, protocol=self.protocol, private=self.private)
         for rule, methods in self.bindings.items():
-            yield rule_data(
-                host,
-                methods=sorted(methods),
-                paths=[path.text for path in rule.paths or ()],
-                private=self.private,
-                limit=rule.limit and {name: count for name, count in asdict(rule.limit).items() if count},
-            )
+            used = replace(rule, host=HostPattern.parse(host), methods=frozenset(methods), follow=frozenset())
+            yield data_of(replace(used, private=self.private))
         groups = defaultdict(list)
         for method, paths in sorted(self.paths.items()):
             groups[tuple(sorted(paths.patterns)) if with_paths else ()].append(method)
@@ -158,7 +153,9 @@ class Learner:
                 for rule in use.rules(host, self._with_paths)
             ),
         )
-        yield from _listed("deny", (data_of(rule) for rule in before.deny if rule.paths or rule.methods))
+        yield from _listed(
+            "deny", (data_of(rule) for rule in before.deny if rule.paths or rule.methods or rule.conditions)
+        )
         if self._secrets:
             yield "secrets:"
         for name, uses in sorted(self._secrets.items()):

@@ -46,7 +46,7 @@ def doctor(**options: Any) -> None:
 
 
 async def _state(plan: "Plan") -> str:
-    from keyless_gateway.audit.chain import signing_key
+    from keyless_gateway import signing_key
 
     signing_key(plan.settings.state_folder("keys"))
     return str(plan.settings.state_dir)

@@ -15,7 +15,7 @@ from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Process
 from keyless.sandbox.plan import Plan
 from keyless.sandbox.target import Target
 from keyless.text import say
-from keyless_gateway.errors import AuditError, ungrouped
+from keyless_gateway import AuditError, ungrouped
 
 if TYPE_CHECKING:
     from keyless.sandbox.live import LiveSandbox
@@ -62,7 +62,7 @@ async def forwarding_signals() -> AsyncIterator[Signals]:
 
 
 async def run_in_foreground(plan: Plan, quiet: bool) -> int:
-    from keyless.sandbox.opening import open_sandbox
+    from keyless.named.lasting import open_unnamed
 
     async def end_when_idle(sandbox: "LiveSandbox") -> None:
         await sandbox.until_idle_or_lost()
@@ -76,7 +76,7 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
     try:
         async with (
             forwarding_signals() as signals,
-            open_sandbox(plan, Progress(quiet=quiet)) as sandbox,
+            open_unnamed(plan, Progress(quiet=quiet)) as sandbox,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(end_when_idle, sandbox)
@@ -84,7 +84,7 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
                 sandbox, Command(plan.command, env=plan.settings.env, keeps_awake=False), signals
             )
             with suppress(AuditError):  # the summary tells of it
-                sandbox.session.log.note("exit", code=ending.code, outcome=ending.outcome)
+                sandbox.session.note("exit", code=ending.code, outcome=ending.outcome)
             nursery.cancel_scope.cancel()
     finally:
         if sandbox:

@@ -4,7 +4,7 @@ import json
 import shlex
 import signal
 import sys
-from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -35,45 +35,25 @@ def gateway(
 async def _serve(plan: "Plan", port: int, as_json: bool) -> None:
     import trio
 
-    from keyless import registries, runs
+    from keyless import registries
     from keyless.cli import report
     from keyless.hostfiles import allow_many_descriptors
-    from keyless.sandbox.reloading import reload_when_saved
+    from keyless.sandbox.egress import Egress
     from keyless.wires.explicit import open_proxy
-    from keyless.workspaces import acceptance
-    from keyless_gateway.errors import ungrouped
-    from keyless_gateway.secrets.vault import Vault
-    from keyless_gateway.session import Session, about_policy
-    from keyless_policies.model import Policy
-
-    asked = plan.policy
-
-    async def admitted(policy: Policy) -> Policy:
-        policy = acceptance.admit(policy, plan.settings, [], say)
-        return (await registries.resolve(policy, registries.ask_the_host)).policy
-
-    async def apply(saved: Policy) -> None:
-        nonlocal asked
-        await session.set_policy(await admitted(saved), plan.secret_variables)
-        asked = saved
+    from keyless_gateway import ungrouped
 
     allow_many_descriptors()
-    run_id, policy = runs.new_run_id(), await admitted(plan.policy)
-    await (vault := Vault()).load(policy.secrets.values(), plan.secret_variables)
-    about = {"command": ["keyless", "gateway"], "partial": True, **about_policy(policy)}
-    with (
-        trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
-        closing(runs.open_log(plan.settings, run_id, plan.audit, about)) as log,
-        ungrouped(),
-    ):
-        session = Session(run_id, policy, vault, log)
-        async with open_proxy(session, port) as (variables, _), trio.open_nursery() as nursery:
-            variables |= vault.variables(policy)
+    egress = await Egress.prepare(plan, [], say)
+    resolve = partial(registries.resolve, ask=registries.ask_the_host)
+    with ungrouped(), trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        async with (
+            egress.recording(resolve, {"command": ["keyless", "gateway"], "partial": True}),
+            open_proxy(egress.session, port) as (variables, _),
+        ):
+            variables |= egress.session.variables
             lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
             sys.stdout.write(json.dumps(variables) + "\n" if as_json else "".join(lines))
             sys.stdout.flush()
             say(_WARNING)
-            nursery.start_soon(reload_when_saved, lambda: asked, apply, [], log, say)
             await anext(signals)
-            nursery.cancel_scope.cancel()
-    report.summarise(log, run_id, asked.path, quiet=False)
+    report.summarise(egress.session.log, egress.run_id, egress.asked_policy.path, quiet=False)

@@ -1,6 +1,6 @@
 """`keyless image`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +18,7 @@ from keyless.text import counted, printable, say, size
 if TYPE_CHECKING:
     from keyless.images.builder import Stage
     from keyless.images.recipes import Recipe
+    from keyless.sandbox.plan import Plan
 
 app = group("Manage the images that sandboxes run. Each engine has its own.")
 
@@ -29,7 +30,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would be
 
 
 @app.command(cls=Command)
-@flags.with_options(["image", "from_", "dockerfile", "install", "agent"])
+@flags.with_options(["policy", "use", "secret", "image", "from_", "dockerfile", "install", "agent"])
 def build(
     files: Files = None,
     dry_run: DryRun = False,
@@ -39,8 +40,11 @@ def build(
 ) -> None:
     """Build what is missing or stale. `run` builds what is missing by itself."""
     flags.choose(backend)
-    wanted = _recipes(files or [], options)
-    results = run_async(lambda: _stages(wanted, refresh=True, force=force, dry_run=dry_run))
+    from keyless.images import recipes
+
+    plans = _plans(files or [], options)
+    own = {} if files or any(options.values()) else {"the sidecar": recipes.sidecar(configure().settings)}
+    results = run_async(lambda: _stages(plans, own, refresh=True, force=force, dry_run=dry_run))
     for name, result in results.items():
         if isinstance(result, BuildError):
             say(f"{name}: {result}")
@@ -69,7 +73,7 @@ def ls(
     from keyless.images import recipes, store
 
     if default:
-        (result,) = run_async(_stages, {"default": recipes.default(configure().settings)}).values()
+        (result,) = run_async(_stages, {}, {"default": recipes.default(configure().settings)}).values()
         if isinstance(result, BuildError):
             raise result
         return print(result[-1].reference)
@@ -98,15 +102,12 @@ def prune(files: Files = None, dry_run: DryRun = False, backend: flags.Backend =
 
     flags.choose(backend)
     settings = configure().settings
-    wanted = {
-        "default": recipes.default(settings),
-        "sidecar": recipes.sidecar(settings),
-        **_recipes(files or [], {}),
-    }
+    plans = _plans(files or [], {})
+    own = {"the default": recipes.default(settings), "the sidecar": recipes.sidecar(settings)}
 
     async def remove() -> list[store.Image]:
         kept = set()
-        for result in (await _stages(wanted, dry_run=True)).values():
+        for result in (await _stages(plans, own, dry_run=True)).values():
             if isinstance(result, BuildError):
                 raise result
             kept |= {stage.reference for stage in result}
@@ -118,32 +119,48 @@ def prune(files: Files = None, dry_run: DryRun = False, backend: flags.Backend =
     say(f"{'would remove' if dry_run else 'removed'} {counted(len(removed), 'image')}")
 
 
-def _recipes(files: list[Path], options: Mapping[str, Any]) -> dict[str, "Recipe"]:
-    from keyless.images import recipes
-
-    def recipe(**more: object) -> "Recipe":
-        plan = flags.plan_from({**options, **more})
-        return recipes.for_sandbox(plan.settings, plan.agent)
+def _plans(files: list[Path], options: Mapping[str, Any]) -> dict[str, "Plan"]:
+    def plan(file: Path) -> "Plan":
+        is_dockerfile = "dockerfile" in file.name.lower() and file.suffix not in (".yaml", ".yml")
+        return flags.plan_from({**options, "dockerfile" if is_dockerfile else "policy": file})
 
     if files:
-        return {
-            str(file): recipe(dockerfile=file)
-            if "dockerfile" in file.name.lower() and file.suffix not in (".yaml", ".yml")
-            else recipe(policy=file)
-            for file in files
-        }
-    if any(options.values()):
-        return {"the given options": recipe()}
-    return {"the default image": recipe(), "the sidecar": recipes.sidecar(configure().settings)}
+        return {str(file): plan(file) for file in files}
+    return {"the given options" if any(options.values()) else "the default image": flags.plan_from(options)}
 
 
-async def _stages(wanted: Mapping[str, "Recipe"], **how: bool) -> dict[str, "list[Stage] | BuildError"]:
+async def _kept_from_builds(plans: Iterable["Plan"]) -> Callable[[Path], bool]:
+    """As for a run, but a secret that cannot be read is no error: images are also built where there are no keys."""
+    from keyless.workspaces import acceptance, private
+    from keyless_gateway import read_redactor
+
+    known = []
+    for plan in plans:
+        policy = acceptance.enforceable(plan.policy, plan.settings, [], say)
+        redactor, problems = await read_redactor(policy, plan.secret_variables)
+        for problem in problems:
+            say(f"the build is not searched for the {problem}")
+        private.refuse_real_values(redactor, plan.settings.install, {})
+        known.append((plan, redactor))
+    return private.kept_from_builds(known, say)
+
+
+async def _stages(
+    plans: Mapping[str, "Plan"], own: Mapping[str, "Recipe"], **how: bool
+) -> dict[str, "list[Stage] | BuildError"]:
     import trio
 
     from keyless.engines.engine import Engine
+    from keyless.images import recipes
     from keyless.images.builder import Builder
     from keyless.images.progress import Progress
-    from keyless_gateway.errors import ungrouped
+    from keyless_gateway import ungrouped
+
+    wanted = {name: recipes.for_sandbox(plan.settings, plan.agent) for name, plan in plans.items()} | dict(
+        own
+    )
+    takes_input = any(plan.settings.dockerfile or plan.settings.install for plan in plans.values())
+    is_private = await _kept_from_builds(plans.values()) if takes_input else None
 
     async def one(name: str) -> None:
         async with slots:
@@ -155,7 +172,7 @@ async def _stages(wanted: Mapping[str, "Recipe"], **how: bool) -> dict[str, "lis
     results: dict[str, list[Stage] | BuildError] = {name: [] for name in wanted}
     slots = trio.CapacityLimiter(_AT_ONCE)
     with closing(await Engine.connect(configure().settings.backend)) as engine, ungrouped():
-        builder = Builder(engine, configure().settings, Progress(), **how)  # type: ignore[arg-type]
+        builder = Builder(engine, configure().settings, Progress(), is_private=is_private, **how)  # type: ignore[arg-type]
         async with trio.open_nursery() as nursery:
             for name in wanted:
                 nursery.start_soon(one, name)

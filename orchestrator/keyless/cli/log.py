@@ -16,12 +16,18 @@ from keyless.cli.table import print_columns, print_csv, print_table
 from keyless.errors import UsageError
 from keyless.settings import configure
 from keyless.text import counted, printable, say, size
-from keyless_gateway.audit import chain, tail
-from keyless_gateway.audit.filters import Filter
-from keyless_gateway.audit.reader import is_live, read_rows
-from keyless_gateway.audit.review import Review
-from keyless_gateway.audit.verify import verify as verify_log
-from keyless_gateway.errors import AuditError
+from keyless_gateway import (
+    AuditError,
+    Filter,
+    Review,
+    follow as follow_log,
+    is_live,
+    public_pem,
+    read_public_key,
+    read_rows,
+    signing_key,
+    verify as verify_log,
+)
 from keyless_policies.values import parse_seconds
 
 _HOSTS_SHOWN = 50
@@ -77,7 +83,7 @@ def show(
     if as_json and as_csv:
         raise UsageError("choose one of --json and --csv")
     wanted, path = Filter.parse(denied, host, secret, since), _find(run)
-    rows = filter(wanted, tail.follow(path) if follow else read_rows(path))
+    rows = filter(wanted, follow_log(path) if follow else read_rows(path))
     sys.stdout.reconfigure(line_buffering=follow, write_through=False)  # type: ignore[union-attr]
     if as_json:
         sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
@@ -136,7 +142,7 @@ def verify(
         raise UsageError(
             "this machine has signed no log: pass --key with what `keyless log key` prints where it was written"
         )
-    verdict = verify_log(path, chain.read_public_key(key) if key else chain.signing_key(folder).public_key())
+    verdict = verify_log(path, read_public_key(key) if key else signing_key(folder).public_key())
     print(
         json.dumps(asdict(verdict)) if as_json else printable(f"{verdict.state}: {path}: {verdict.message}")
     )
@@ -146,7 +152,7 @@ def verify(
 @app.command(cls=Command)
 def key() -> None:
     """Print the public key that verifies this machine's logs."""
-    print(chain.public_pem(chain.signing_key(configure().settings.state_folder("keys")).public_key()), end="")
+    print(public_pem(signing_key(configure().settings.state_folder("keys")).public_key()), end="")
 
 
 @app.command(cls=Command)

@@ -2,23 +2,27 @@
 
 import json
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from keyless.cli import flags
-from keyless.cli.console import JsonFlag, run_async
+from keyless.cli.console import NO, JsonFlag, run_async
 from keyless.cli.run import Words
 from keyless.cli.table import print_columns
-from keyless.errors import SandboxLost, UsageError
+from keyless.errors import SandboxLost, UsageError, WorkspaceError
+from keyless.hostfiles import try_lock
 from keyless.named.records import Place
-from keyless.settings import configure
+from keyless.settings import Settings, configure
 from keyless.text import counted, printable, say
 from keyless_policies.model import Setting
 
 if TYPE_CHECKING:
+    from keyless.images.progress import Progress
     from keyless.named.remote import Remote
 
 
@@ -98,7 +102,7 @@ def ps(as_json: JsonFlag = False) -> None:
 
     rows = []
     for place in Place.all(configure().settings):
-        if record := place.read():
+        if (record := place.read()) and not (record.unnamed and _is_in_use(place)):
             about = run_async(Remote(place.socket).about) or {}
             facts = {name: about.get(name) for name in ("run", "started", "owner")}
             state, policy = ("running", about["policy"]["path"]) if about else ("stopped", None)
@@ -115,18 +119,32 @@ def stop(names: Names) -> None:
     """Stop named sandboxes, and keep their workspaces."""
     from keyless.named import owner
 
-    for place in [_known(name) for name in names]:
-        run_async(owner.release, place)
-        _pass_on_messages(place)
+    _end_each(names, owner.release)
 
 
-def rm(names: Names) -> None:
-    """Stop named sandboxes, and delete their workspaces."""
+def rm(
+    names: Names,
+    force: Annotated[bool, typer.Option("-f", "--force", help="Do not copy its work out first.")] = False,
+) -> None:
+    """Stop named sandboxes, and delete their workspaces. One whose --copy-out fails is kept."""
     from keyless.named import owner
 
-    stop(names)
-    for name in dict.fromkeys(names):
-        run_async(owner.destroy, _known(name))
+    _end_each(names, partial(owner.destroy, force=force))
+
+
+def _end_each(names: list[str], end: Callable[[Place, Settings, "Progress"], Awaitable[None]]) -> None:
+    from keyless.images.progress import Progress
+
+    failed = False
+    for place in [_known(name) for name in dict.fromkeys(names)]:
+        _pass_on_messages(place)
+        try:
+            run_async(end, place, configure().settings, Progress())
+        except WorkspaceError as error:
+            say(str(error))
+            failed = True
+        _pass_on_messages(place)
+    raise typer.Exit(NO if failed else 0)
 
 
 def gc(backend: flags.Backend = None) -> None:
@@ -141,6 +159,11 @@ def gc(backend: flags.Backend = None) -> None:
     flags.choose(backend)
     removed = run_async(collect)
     print(printable(" ".join([f"removed {counted(len(removed), 'container')}", *removed])))
+
+
+def _is_in_use(place: Place) -> bool:
+    with try_lock(place.lock) as held:
+        return not held
 
 
 def _known(name: str) -> Place:

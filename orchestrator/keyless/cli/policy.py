@@ -20,9 +20,9 @@ from keyless.library.options import make_plan
 from keyless.settings import configure
 from keyless.text import counted, printable, say
 from keyless.workspaces import acceptance
-from keyless_gateway.audit.reader import read_rows
+from keyless_gateway import Facts, Grant, Snapshot, admit, advised, read_rows
 from keyless_policies import editing
-from keyless_policies.decide import Judge, Request
+from keyless_policies.decide import Decision, Request
 from keyless_policies.model import Policy
 from keyless_policies.schema import PolicyDocument
 from keyless_policies.warnings import find_warnings
@@ -112,7 +112,7 @@ def test(file: File) -> None:
             f'{file} has no tests. Add one: tests: [{{request: "GET https://example.com/", expect: deny}}]'
         )
     for each in policy.tests:
-        decision = Judge(policy, each.phase).decide(Request.from_url(*each.request.split()))
+        decision = _decision(policy, Request.from_url(*each.request.split()), each.phase)
         if decision.verdict != each.verdict:
             problem = f"expected {each.verdict}, got {decision.verdict} ({decision.rule or decision.reason})"
         elif each.secrets not in (None, decision.secrets):
@@ -134,7 +134,7 @@ def explain(
 ) -> None:
     """Say what a policy does with one request. Exits with 0 if it is allowed, and 1 if not."""
     request, policy = Request.from_url(method, url), _load(file)
-    decision = Judge(policy).decide(request)
+    decision = _decision(policy, request)
     secrets = sorted(decision.secrets)
     if as_json:
         fields = {name: getattr(decision, name) for name in ("verdict", "reason", "rule", "message")}
@@ -143,6 +143,10 @@ def explain(
         why = ", ".join(filter(None, (decision.reason, decision.rule)))
         print(printable(f"{decision.verdict}: {request} ({why})"))
         print(printable(decision.message or f"Secrets that it may carry: {', '.join(secrets) or 'none'}."))
+    if decision.unread:
+        say(
+            f"a rule also looks at its body ({', '.join(sorted(decision.unread))}), which is not counted here"
+        )
     if policy.registries and not decision.allowed:
         say("package registries are found when a sandbox starts, and are not counted here")
     raise typer.Exit(0 if decision.allowed else NO)
@@ -195,6 +199,17 @@ def accept(
     for change in changes:
         acceptance.accept(plan.settings, change.path, change.current)
     print("accepted")
+
+
+def _decision(policy: Policy, request: Request, phase: str | None = None) -> Decision:
+    """For a request that carries nothing."""
+    snapshot = Snapshot.of(policy, phase)
+    verdict = admit(snapshot, request, Facts())
+    return (
+        verdict.decision
+        if isinstance(verdict, Grant)
+        else advised(snapshot, request, Facts(), verdict.decision)
+    )
 
 
 def _load(file: Path) -> Policy:

@@ -4,13 +4,14 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from keyless.sandbox.command import Exit
 from keyless.text import counted, printable, say
-from keyless_gateway.audit.reader import read_rows
-from keyless_gateway.audit.summary import Summary
-from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import AuditError
+from keyless_gateway import AuditError, Summary, read_rows
+
+if TYPE_CHECKING:
+    from keyless_gateway import LogStatus
 
 _MOST_LINES = 6
 
@@ -23,7 +24,7 @@ def explain_ending(ending: Exit) -> None:
         say(f"{who} ran out of memory: raise --memory")
 
 
-def summarise(log: AuditLog, run_id: str, policy: Path | None, *, quiet: bool) -> None:
+def summarise(log: "LogStatus", run_id: str, policy: Path | None, *, quiet: bool) -> None:
     if log.failures:
         say(
             f"the audit log {log.path} could not take {counted(log.failures, 'record')}. "
@@ -34,7 +35,7 @@ def summarise(log: AuditLog, run_id: str, policy: Path | None, *, quiet: bool) -
         return
     try:
         lines = list(summary_lines(summary := Summary().add_all(read_rows(log.path))))
-        if policy and any(reason == "not_allowed" for _, reason in summary.refused):
+        if policy and summary.lacks_allow_rules:
             lines.append(
                 f"to allow keyless policy allow {shlex.quote(str(policy))} HOST [--method M] [--path P]"
             )

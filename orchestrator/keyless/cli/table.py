@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import typer
 
 from keyless.text import printable, size
-from keyless_gateway.audit.reader import FIELDS, Row
+from keyless_gateway import FIELDS, Row
 
 _LINE = "{:<8}  {:<7}  {:>6}  {:>8}  {:>8}  {}"
 # Where a spreadsheet would start a formula. Some split cells at semicolons.

@@ -122,7 +122,7 @@ def trial(
 async def _run(batch: "Batch", jobs: int, as_json: bool) -> int:
     import trio
 
-    from keyless_gateway.errors import ungrouped
+    from keyless_gateway import ungrouped
 
     code, planned = 0, len(batch.tasks) * batch.attempts
 

@@ -20,7 +20,7 @@ from keyless.sandbox.plan import Plan
 from keyless.settings import configure
 from keyless.text import printable
 from keyless_certs.authority import Authority
-from keyless_gateway.audit.reader import read_rows
+from keyless_gateway import read_rows
 from keyless_policies.load import load_policy
 
 _POLICY = """\
@@ -51,7 +51,7 @@ async def _beside_an_api(plan: Plan) -> AsyncIterator[tuple[LiveSandbox, str, st
 async def round_trip(plan: Plan) -> None:
     async with _beside_an_api(replace(plan, command=["keyless", "doctor"])) as (sandbox, _, key, seen):
         output = await _output_of(sandbox, f"{_WITH_KEY} https://{HOST}/echo")
-        if seen != [f"Bearer {key}"] or sandbox.session.vault.placeholders["DEMO_KEY"].decode() not in output:
+        if seen != [f"Bearer {key}"] or sandbox.session.placeholders["DEMO_KEY"] not in output:
             raise EngineError(
                 f"a request did not make it through the gateway and back: {output}. Try --wire relay"
             )
@@ -60,7 +60,7 @@ async def round_trip(plan: Plan) -> None:
 async def tour() -> None:
     plan = Plan(load_policy(), configure(), command=["keyless", "demo"])
     async with _beside_an_api(plan) as (sandbox, text, key, seen):
-        placeholder = sandbox.session.vault.placeholders["DEMO_KEY"].decode()
+        placeholder = sandbox.session.placeholders["DEMO_KEY"]
         _heading("A local API wants a key that was just made up. The policy binds it to that one host.")
         print("".join(f"  {line}\n" for line in text.splitlines()), end="")
         _heading("1. The sandbox holds only a placeholder.")

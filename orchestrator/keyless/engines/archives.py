@@ -3,7 +3,7 @@
 import io
 import tarfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -48,6 +48,18 @@ def reading(engine: "Engine", container: str, path: str) -> Iterator[Iterator[by
     ) as response:
         api._raise_for_status(response)
         yield response.iter_content(_CHUNK_BYTES)
+
+
+async def read(
+    engine: "Engine", container: str, path: str, consume: Callable[[Iterator[bytes]], None]
+) -> None:
+    """`consume` runs in a thread."""
+
+    def read_all() -> None:
+        with reading(engine, container, path) as chunks:
+            consume(chunks)
+
+    await engine.call(read_all)
 
 
 async def read_small_file(engine: "Engine", container: str, path: str) -> bytes:

@@ -14,8 +14,7 @@ import h11
 import trio
 
 from keyless.errors import EngineError
-from keyless_gateway.errors import Broken
-from keyless_gateway.streams import ByteStream, SocketStream
+from keyless_gateway import Broken, ByteStream, SocketStream
 
 STDOUT, STDERR = 1, 2
 
@@ -111,7 +110,7 @@ async def _connect(api: Any) -> ByteStream:
 
 async def _secured(api: Any, stream: ByteStream, host: str) -> ByteStream:
     """With the SDK's own TLS settings."""
-    from keyless_gateway.tls import TlsStream
+    from keyless_gateway import TlsStream
 
     context = ssl.create_default_context(cafile=api.verify if isinstance(api.verify, str) else None)
     if not api.verify:

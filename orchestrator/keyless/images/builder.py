@@ -40,7 +40,8 @@ class Builder:
     refresh: bool = False  # ask whether tags have moved, and follow them
     force: bool = False
     dry_run: bool = False
-    is_private: Callable[[Path], bool] = lambda path: False  # a file that stays out of a Dockerfile's context
+    # Says which files stay out of a Dockerfile's context. Without it, no Dockerfile can be built.
+    is_private: Callable[[Path], bool] | None = None
     _done: set[str] = field(default_factory=set)
     _failed: dict[str, BuildError] = field(default_factory=dict)
 
@@ -99,6 +100,7 @@ class Builder:
     async def _dockerfile(self, path: Path) -> list[Stage]:
         if self.dry_run and not path.exists():
             return [Stage(str(path), "missing", note="there is no such file")]
+        assert self.is_private
         dockerfile = await trio.to_thread.run_sync(Dockerfile, path, self.is_private)
         bases = {position: await self._base(image) for position, image in dockerfile.bases().items()}
         default = [await self._default()] if dockerfile.wants_default else []

@@ -32,13 +32,15 @@ class Dockerfile:
     """Reading it blocks."""
 
     path: Path
-    is_private: Callable[[Path], bool] = lambda path: False
+    is_private: Callable[[Path], bool]
 
     def __post_init__(self) -> None:
         self._folder = self.path.absolute().parent
         self._instructions = list(_instructions(_read(self.path)))
         if not any(map(_FROM.match, self._instructions)):
             raise BuildError(f"{self.path} has no FROM line, so it is not a Dockerfile")
+        if self.is_private(self.path.resolve()):
+            raise BuildError(f"{self.path} holds a real value, or is private to keyless, so it is not built")
         ignores = [self.path.with_name(f"{self.path.name}.dockerignore"), self._folder / ".dockerignore"]
         lines = next((_read(each) for each in ignores if each.exists()), "").splitlines()
         patterns = [line.strip() for line in lines if line.strip() and not line.startswith("#")]

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from keyless.errors import DiskError
 from keyless.hostfiles import write_whole
 from keyless.images import names
 from keyless.settings import Settings
@@ -16,6 +17,6 @@ async def remembered(
     with suppress(OSError):
         return path.read_bytes()
     answer = await find_out()
-    with suppress(OSError):
+    with suppress(DiskError):
         write_whole(path, answer)
     return answer

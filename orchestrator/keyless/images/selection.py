@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from keyless import registries
@@ -15,7 +14,7 @@ from keyless.images.progress import Progress
 from keyless.sandbox.helper import Helper
 from keyless.sandbox.plan import Plan
 from keyless.workspaces import private
-from keyless_gateway.secrets.vault import Vault
+from keyless_gateway import Redactor
 from keyless_policies.model import Policy
 
 
@@ -27,20 +26,8 @@ class Images:
     helper: Helper
 
     @classmethod
-    async def prepare(cls, engine: Engine, plan: Plan, vault: Vault, progress: Progress) -> Self:
-        closed = [
-            *map(private.real, private.own_files(plan)),
-            *map(private.real, private.source_files(plan.policy)),
-        ]
-
-        def is_private(path: Path) -> bool:
-            if any(private.real(path).is_relative_to(each) for each in closed):
-                return True
-            for name in private.values_in(path, vault):
-                progress.warn(f"{path} is left out of the build, as it holds the real value of {name}")
-                return True
-            return False
-
+    async def prepare(cls, engine: Engine, plan: Plan, redactor: Redactor, progress: Progress) -> Self:
+        is_private = private.kept_from_builds([(plan, redactor)], progress.warn)
         builder = Builder(engine, plan.settings, progress, is_private=is_private)
         name = await builder.build(plan.recipe or recipes.for_sandbox(plan.settings, plan.agent))
         helper = Helper(engine, await builder.build(recipes.sidecar(plan.settings)))

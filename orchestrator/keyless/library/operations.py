@@ -14,7 +14,7 @@ from keyless.library.options import PolicyLike, as_policy
 from keyless.sandbox.command import Capture, Command, Exit, Outcome, Sink, chunks_of, shell
 from keyless.sandbox.files import MAX_FILE_BYTES, too_large
 from keyless.sandbox.target import Target
-from keyless_gateway.audit.reader import Row
+from keyless_gateway import Row
 
 MAX_OUTPUT_BYTES = 16 * 1024**2
 

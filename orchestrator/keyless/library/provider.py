@@ -42,17 +42,19 @@ class ContainerProvider:
     def __init__(self, **options: Unpack[Options]) -> None:
         self._options: Mapping[str, Any] = options
         self._settings = make_plan(None, options).settings
+        self._progress = Progress(quiet=options.get("quiet", False))
 
     def acquire(self, id: str, policy: PolicyLike = None) -> SandboxHandle:
         plan = replace(make_plan(policy, self._options), name=id)
-        progress = Progress(quiet=self._options.get("quiet", False))
-        return SandboxHandle(portal.call(Hosted[Remote](partial(owner.acquire, plan, progress)).start))
+        return SandboxHandle(portal.call(Hosted[Remote](partial(owner.acquire, plan, self._progress)).start))
 
     def release(self, id: str) -> None:
-        portal.call(partial(owner.release, Place.of(self._settings, id)))
+        portal.call(partial(owner.release, Place.of(self._settings, id), self._settings, self._progress))
 
-    def destroy(self, id: str) -> None:
-        portal.call(partial(owner.destroy, Place.of(self._settings, id)))
+    def destroy(self, id: str, *, force: bool = False) -> None:
+        """If its `copy_out` fails, the workspace stays. With `force`, that is not tried."""
+        place = Place.of(self._settings, id)
+        portal.call(partial(owner.destroy, place, self._settings, self._progress, force=force))
 
     def preflight(self) -> list[str]:
         """It starts a real sandbox, building any image that is missing."""

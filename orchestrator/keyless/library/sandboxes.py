@@ -11,8 +11,8 @@ from keyless.library.handles import AsyncSandboxHandle, SandboxHandle
 from keyless.library.hosting import Hosted
 from keyless.library.operations import Operations
 from keyless.library.options import Options, PolicyLike, make_plan
+from keyless.named.lasting import open_unnamed
 from keyless.sandbox.live import LiveSandbox
-from keyless.sandbox.opening import open_sandbox
 
 
 class _Owned:
@@ -37,7 +37,7 @@ class _Owned:
             await self._hosted.close()
 
     async def _serve(self, ready: Callable[[LiveSandbox], None]) -> None:
-        async with open_sandbox(self._plan, self._progress) as sandbox:
+        async with open_unnamed(self._plan, self._progress) as sandbox:
             ready(sandbox)
             await sandbox.until_idle_or_lost()
 

@@ -7,21 +7,21 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import trio
 
 from keyless import registries
 from keyless.errors import SandboxLost, WorkspaceError
+from keyless.local.archives import in_thread, read_archive
 from keyless.local.places import Places
 from keyless.local.process import LocalProcess, signal_group
-from keyless.sandbox.command import CHUNK_BYTES, Command, Process
+from keyless.sandbox.command import Command, Process
 from keyless.sandbox.furnishing import HOME, Furniture
 from keyless.sandbox.plan import Plan
 from keyless.wires.explicit import open_proxy
 from keyless.workspaces.mounts import Mounts
-from keyless_gateway.session import Session
+from keyless_gateway import SessionHandle
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
 
@@ -44,7 +44,7 @@ class Host:
         return await registries.resolve(policy, registries.ask_the_host)
 
     async def start(
-        self, stack: AsyncExitStack, run_id: str, session: Session, furniture: Furniture
+        self, stack: AsyncExitStack, run_id: str, session: SessionHandle, furniture: Furniture
     ) -> "LocalMachine":
         shared = {WORKSPACE: Path(self.plan.volume.name)} if self.plan.volume else {}
         shared |= {mount.target: mount.source for mount in self.mounts.all}
@@ -110,17 +110,10 @@ class LocalMachine:
                         path.parent.mkdir(parents=True, exist_ok=True)
                         archive.extract(entry.replace(name=path.name), path.parent, filter="fully_trusted")
 
-        await _in_thread(unpack)
+        await in_thread(unpack)
 
     async def get_archive(self, path: str, consume: Callable[[Iterator[bytes]], None]) -> None:
-        def pack() -> None:
-            with tempfile.TemporaryFile() as file:
-                with tarfile.open(fileobj=file, mode="w") as archive:
-                    archive.add(self._places.on_host(path), "top")
-                file.seek(0)
-                consume(iter(partial(file.read, CHUNK_BYTES), b""))
-
-        await _in_thread(pack)
+        await read_archive(self._places.on_host(path), consume)
 
     async def end_processes(self) -> None:
         self._kill_all()
@@ -132,10 +125,3 @@ class LocalMachine:
     def _kill_all(self) -> None:
         while self._groups:
             signal_group(self._groups.pop(), signal.SIGKILL)
-
-
-async def _in_thread(work: Callable[[], None]) -> None:
-    try:
-        await trio.to_thread.run_sync(work)
-    except OSError as error:
-        raise WorkspaceError(f"cannot copy {error.filename}: {error.strerror}") from None

@@ -12,7 +12,7 @@ import trio
 
 from keyless.errors import ExecError
 from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Sink
-from keyless_gateway.errors import ungrouped
+from keyless_gateway import ungrouped
 
 _AFTER_EXIT_SECONDS = 0.2
 

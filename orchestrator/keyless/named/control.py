@@ -15,9 +15,7 @@ from keyless.hostfiles import socket_address
 from keyless.named.messages import Head, Line, describe_error
 from keyless.sandbox.command import Command
 from keyless.sandbox.live import LiveSandbox
-from keyless_gateway.audit.writer import now
-from keyless_gateway.errors import Broken, fault, ungrouped
-from keyless_gateway.streams import SocketStream
+from keyless_gateway import Broken, SocketStream, fault, now, ungrouped
 from keyless_policies import transfer
 from keyless_policies.errors import KeylessError
 

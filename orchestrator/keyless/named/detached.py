@@ -16,7 +16,7 @@ from keyless.named.records import Place
 from keyless.named.remote import Remote
 from keyless.sandbox.plan import Plan
 from keyless.text import say
-from keyless_gateway.errors import ungrouped
+from keyless_gateway import ungrouped
 from keyless_policies.errors import KeylessError
 
 

@@ -7,9 +7,7 @@ from typing import Any
 import trio
 
 from keyless import errors
-from keyless_gateway import errors as gateway_errors
-from keyless_gateway.errors import Broken
-from keyless_gateway.streams import ByteStream
+from keyless_gateway import AuditError, Broken, ByteStream, SecretError
 from keyless_policies.errors import KeylessError, PolicyError
 
 type Head = dict[str, Any]
@@ -17,7 +15,7 @@ type Head = dict[str, Any]
 _LENGTHS = struct.Struct("!II")
 _ERRORS = {
     kind.__name__: kind
-    for kind in (*vars(errors).values(), *vars(gateway_errors).values(), PolicyError)
+    for kind in (*vars(errors).values(), AuditError, SecretError, PolicyError)
     if isinstance(kind, type) and issubclass(kind, KeylessError)
 }
 

@@ -1,25 +1,21 @@
 """Starts, stops and removes named sandboxes. Whoever holds a name's lock owns it."""
 
-import shutil
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
-from dataclasses import replace
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from keyless.engines.clients import default_backend
-from keyless.engines.engine import Engine
-from keyless.errors import EngineError, SandboxConflict
+from keyless.errors import SandboxConflict
 from keyless.hostfiles import try_lock
 from keyless.images.progress import Progress
+from keyless.named import copy_back, volumes
 from keyless.named.control import Control, listening
+from keyless.named.lasting import open_at
 from keyless.named.messages import Head
-from keyless.named.records import Place, Record
+from keyless.named.records import Place
 from keyless.named.remote import Remote
-from keyless.sandbox.live import LiveSandbox
-from keyless.sandbox.opening import open_sandbox
-from keyless.sandbox.plan import Plan, Volume
+from keyless.sandbox.plan import Plan
+from keyless.settings import Settings
 from keyless_policies import transfer
 
 _POLL_SECONDS = 0.05
@@ -40,18 +36,30 @@ async def acquire(plan: Plan, progress: Progress, ready: Callable[[Remote], None
         await trio.sleep(_POLL_SECONDS)
 
 
-async def release(place: Place, then: Callable[[], Awaitable[None]] | None = None) -> None:
-    """Returns once the container is gone. Nothing can start it while `then` runs."""
+async def release(place: Place, settings: Settings, progress: Progress) -> None:
+    """Returns once the container is gone, and its work has been copied out."""
+    async with _stopped(place):
+        await copy_back.settle(place, settings, progress)
+
+
+async def destroy(place: Place, settings: Settings, progress: Progress, *, force: bool = False) -> None:
+    """If its work cannot be copied out, the workspace stays. With `force`, that is not tried."""
+    async with _stopped(place):
+        if not force:
+            await copy_back.settle(place, settings, progress)
+        await volumes.remove(place)
+
+
+@asynccontextmanager
+async def _stopped(place: Place) -> AsyncIterator[None]:
+    """Nothing can start it within this."""
     while True:
         with try_lock(place.lock) as held:
             if held:
-                return await then() if then else None
+                yield
+                return
         await Remote(place.socket).stop()
         await trio.sleep(_POLL_SECONDS)
-
-
-async def destroy(place: Place) -> None:
-    await release(place, partial(_remove, place))
 
 
 def _check_same(plan: Plan, about: Head) -> None:
@@ -69,77 +77,24 @@ def _check_same(plan: Plan, about: Head) -> None:
 
 
 async def _own(place: Place, plan: Plan, progress: Progress, ready: Callable[[Remote], None]) -> None:
-    earlier = place.read()
-    backend = plan.settings.backend or default_backend()
-    record = earlier or place.new_record(plan.name or "", backend)
-    if record.backend != backend:
-        raise SandboxConflict(
-            f"the workspace of {record.name!r} belongs to --backend {record.backend}: pass that, or remove it"
-        )
+    was_asked_to_stop = False
 
-    def remember(sandbox: LiveSandbox) -> None:
-        record.started, record.root = True, plan.settings.root
-        record.placeholders |= {
-            name: text.decode() for name, text in sandbox.session.vault.placeholders.items()
-        }
-        place.write(record)
+    def stop() -> None:
+        nonlocal was_asked_to_stop
+        was_asked_to_stop = True
+        nursery.cancel_scope.cancel()
 
-    volume = await _claim_volume(place, record, progress)
-    try:
-        plan = replace(plan, volume=volume, placeholders=record.placeholders)
-        async with open_sandbox(plan, progress) as sandbox:
-            remember(sandbox)
-            try:
-                await _serve(place, sandbox, partial(remember, sandbox), ready)
-            finally:
-                remember(sandbox)
-    finally:
-        if not earlier and not record.started:
-            with trio.CancelScope(shield=True), suppress(EngineError):
-                await _remove(place)
-
-
-async def _serve(
-    place: Place, sandbox: LiveSandbox, remember: Callable[[], None], ready: Callable[[Remote], None]
-) -> None:
-    with listening(place.socket) as listener:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(Control(sandbox, nursery.cancel_scope.cancel, remember).serve, listener)
-            ready(Remote(place.socket, sandbox.run_id))
-            await sandbox.until_idle_or_lost()
-            gone = sandbox.machine.gone.is_set()
-            with suppress(OSError), place.messages.open("a") as messages:
-                print(sandbox.machine.why_gone if gone else sandbox.why_stopping, file=messages)
-            nursery.cancel_scope.cancel()
-
-
-async def _claim_volume(place: Place, record: Record, progress: Progress) -> Volume:
-    place.messages.unlink(missing_ok=True)
-    if record.backend == "unsafe-local":
-        place.write(record)
-        (folder := place.folder / "workspace").mkdir(exist_ok=True)
-        return Volume(str(folder), is_new=not record.started, was_roots=False)
-    with closing(await Engine.connect(record.backend)) as engine:
-        await _remove_leftovers(engine, record)
-        exists = bool(await engine.find(engine.api.inspect_volume, record.volume))
-        if record.started and not exists:
-            progress.warn(f"this engine has no volume {record.volume}, so the workspace starts empty")
-        place.write(record)
-        if not exists:
-            await engine.call(engine.api.create_volume, record.volume, labels={"keyless.role": "workspace"})
-    return Volume(record.volume, is_new=not (exists and record.started), was_roots=record.root)
-
-
-async def _remove(place: Place) -> None:
-    if (record := place.read()) and record.backend != "unsafe-local":
-        with closing(await Engine.connect(record.backend)) as engine:
-            await _remove_leftovers(engine, record)
-            await engine.find(engine.api.remove_volume, record.volume)
-    shutil.rmtree(place.folder, ignore_errors=True)
-
-
-async def _remove_leftovers(engine: Engine, record: Record) -> None:
-    """We hold the lock, so a container of ours that uses the volume has lost its owner."""
-    ours = {"volume": record.volume, "label": "keyless.role=sandbox"}
-    for container in await engine.call(engine.api.containers, all=True, filters=ours):
-        await engine.remove(container["Id"])
+    # Whoever stops it makes the copy, and so sees how that goes.
+    async with open_at(place, plan.name or "", plan, progress, lambda: not was_asked_to_stop) as (
+        sandbox,
+        remember,
+    ):
+        with listening(place.socket) as listener:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(Control(sandbox, stop, remember).serve, listener)
+                ready(Remote(place.socket, sandbox.run_id))
+                await sandbox.until_idle_or_lost()
+                gone = sandbox.machine.gone.is_set()
+                with suppress(OSError), place.messages.open("a") as messages:
+                    print(sandbox.machine.why_gone if gone else sandbox.why_stopping, file=messages)
+                nursery.cancel_scope.cancel()

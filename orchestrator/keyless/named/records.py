@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from keyless.errors import WorkspaceError
-from keyless.hostfiles import write_whole
+from keyless.hostfiles import write_whole, writing
 from keyless.settings import Settings
 
 FORMAT = 1
@@ -23,6 +23,7 @@ class Record(BaseModel):
     started: bool = False
     root: bool = False
     placeholders: dict[str, str] = {}
+    unnamed: bool = False  # a plain run's, which lasts only until it has been copied out
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,20 @@ class Place:
         """What a detached owner has had to say."""
         return self.folder / "messages"
 
+    @property
+    def manifest(self) -> Path:
+        return self.folder / "manifest.json"
+
+    @property
+    def owed(self) -> Path:
+        """It exists while the workspace has yet to be copied out. Deleting a file needs no room."""
+        return self.folder / "copy-out.json"
+
+    @property
+    def workspace(self) -> Path:
+        """For unsafe-local, in place of a volume."""
+        return self.folder / "workspace"
+
     def read(self) -> Record | None:
         path = self.folder / "record.json"
         try:
@@ -75,5 +90,6 @@ class Place:
         )
 
     def write(self, record: Record) -> None:
-        self.folder.mkdir(mode=0o700, exist_ok=True)
+        with writing(self.folder):
+            self.folder.mkdir(mode=0o700, exist_ok=True)
         write_whole(self.folder / "record.json", record.model_dump_json(indent=1).encode())

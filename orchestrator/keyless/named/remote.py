@@ -12,9 +12,7 @@ from keyless.errors import SandboxLost
 from keyless.hostfiles import socket_address
 from keyless.named.messages import Head, Line, raise_if_error
 from keyless.sandbox.command import Command, Exit, Process, Sink
-from keyless_gateway.audit.reader import Row
-from keyless_gateway.errors import Broken, ungrouped
-from keyless_gateway.streams import SocketStream
+from keyless_gateway import Broken, Row, SocketStream, ungrouped
 from keyless_policies import transfer
 from keyless_policies.model import Policy
 

@@ -9,7 +9,7 @@ import trio
 from keyless.registries import Resolved
 from keyless.sandbox.command import Command, Process
 from keyless.sandbox.furnishing import Furniture
-from keyless_gateway.session import Session
+from keyless_gateway import SessionHandle
 from keyless_policies.model import Policy
 
 
@@ -50,6 +50,6 @@ class Backend(Protocol):
     async def resolve(self, policy: Policy) -> Resolved: ...
 
     async def start(
-        self, stack: AsyncExitStack, run_id: str, session: Session, furniture: Furniture
+        self, stack: AsyncExitStack, run_id: str, session: SessionHandle, furniture: Furniture
     ) -> Machine:
         """All of it ends when the stack does."""

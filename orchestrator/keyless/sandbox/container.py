@@ -60,11 +60,7 @@ class Container:
         await self.engine.call(self.engine.api.put_archive, self.id, folder, iter(chunks))
 
     async def get_archive(self, path: str, consume: Callable[[Iterator[bytes]], None]) -> None:
-        def read() -> None:
-            with archives.reading(self.engine, self.id, path) as chunks:
-                consume(chunks)
-
-        await self.engine.call(read)
+        await archives.read(self.engine, self.id, path, consume)
 
     async def signal(self, leader: int, name: str) -> None:
         await self._send(leader, str(_SIGNALS[name]))

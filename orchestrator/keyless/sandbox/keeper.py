@@ -7,7 +7,7 @@ interfere with it, so no promise rests on what it says.
 import trio
 
 from keyless.engines.attach import Attachment
-from keyless_gateway.errors import Broken
+from keyless_gateway import Broken
 
 _ANSWER_SECONDS = 2
 _START_SECONDS = 60

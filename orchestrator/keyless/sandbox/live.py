@@ -1,7 +1,7 @@
 """A sandbox that this process owns."""
 
 import posixpath
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -14,14 +14,13 @@ from keyless.registries import Resolved
 from keyless.sandbox import furnishing
 from keyless.sandbox.backend import Backend, Machine
 from keyless.sandbox.command import Command, Exit, Process, Sink
+from keyless.sandbox.egress import Egress
 from keyless.sandbox.files import Files
 from keyless.sandbox.plan import Plan
-from keyless.workspaces import acceptance
 from keyless.workspaces.copies import Copier
 from keyless.workspaces.mounts import Mounts
-from keyless_gateway.audit.reader import Row, read_rows
-from keyless_gateway.secrets.vault import Vault
-from keyless_gateway.session import Session
+from keyless.workspaces.private import refuse_real_values
+from keyless_gateway import Row, read_rows
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
 
@@ -29,37 +28,40 @@ from keyless_policies.options import WORKSPACE
 class LiveSandbox:
     def __init__(
         self,
-        run_id: str,
         plan: Plan,
-        session: Session,
+        egress: Egress,
         machine: Machine,
         mounts: Mounts,
         backend: Backend,
-        resolved: Resolved,
         progress: Progress,
     ) -> None:
-        self.run_id = run_id
+        self.run_id = egress.run_id
         self.plan = plan
-        self.asked_policy = plan.policy  # the one in force may have lost a `ttl`
-        self.session = session
+        self.session = egress.session
         self.machine = machine
         self.mounts = mounts
         self.backend = backend
-        self._resolved = resolved
+        self._egress = egress
         self._system_path = backend.env.get("PATH", furnishing.USUAL_PATH)
         self.files = Files(self.process, self._system_path)
         self.why_stopping = "the sandbox has been stopped"
         self._progress = progress
-        self._copier = Copier(plan, session, machine, self.files, mounts.user)
+        self._copier = Copier(plan, self.session.redactor, machine, self.files, mounts.user)
         self._busy = 0
+        self._touched = trio.current_time()
+        egress.on_change = self.refurnish
+
+    @property
+    def asked_policy(self) -> Policy:
+        return self._egress.asked_policy
 
     def process(self, command: Command) -> Process:
-        session, own_user = self.session, str(self.mounts.user)
+        own_user, for_registries = str(self.mounts.user), self._egress.resolved.env
         if not command.argv or any("\0" in word for word in (*command.argv, *command.env.values())):
             raise UsageError("a command needs a program, and its words cannot hold a NUL character")
-        refuse_real_values(session.vault, [*command.argv, command.cwd or ""], command.env)
-        env = {name: text for name, text in self._resolved.env.items() if name not in self.plan.settings.env}
-        env |= session.vault.variables(session.judge.policy)
+        refuse_real_values(self.session.redactor, [*command.argv, command.cwd or ""], command.env)
+        env = {name: text for name, text in for_registries.items() if name not in self.plan.settings.env}
+        env |= self.session.variables
         if command.user not in (None, own_user, own_user.split(":")[0], "sandbox"):
             # The sandbox's user can write to its home, so no one else may load programs or settings from it.
             env |= {"HOME": "", "PATH": self._system_path}
@@ -78,7 +80,7 @@ class LiveSandbox:
 
     async def write_file(self, path: str, content: bytes, user: str | None) -> None:
         await self.files.write(
-            path, await trio.to_thread.run_sync(self.session.vault.redact_file, content), user
+            path, await trio.to_thread.run_sync(self.session.redactor.content, content), user
         )
 
     async def list_dir(self, path: str, user: str | None) -> list[str]:
@@ -86,23 +88,21 @@ class LiveSandbox:
 
     async def copy_in(self, source: str, destination: str) -> None:
         with self.busy():
-            await self._copier.copy_in(source, posixpath.join(WORKSPACE, destination))
+            for note in await self._copier.copy_in(source, posixpath.join(WORKSPACE, destination)):
+                self._progress.warn(note)
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
         with self.busy():
             return await self._copier.copy_out(posixpath.join(WORKSPACE, source), destination)
 
     async def set_policy(self, policy: Policy, phase: str | None) -> None:
-        machine, session, mounts = self.machine, self.session, self.mounts
-        machine.check_alive()
-        acceptance.refuse_writable_inputs(policy, mounts.writable, session.judge.policy)
-        admitted = acceptance.admit(policy, self.plan.settings, mounts.writable, self._progress.warn)
-        mounts.refuse_sources(policy)
-        resolved = await self.backend.resolve(admitted)
-        await session.set_policy(resolved.policy, self.plan.secret_variables, phase)
-        before, self._resolved, self.asked_policy = self._resolved, resolved, policy
-        if (files := furnishing.policy_files(resolved)) != furnishing.policy_files(before):
-            await machine.put_archive("/", [archives.pack(files)])
+        self.machine.check_alive()
+        await self._egress.set_policy(policy, phase)
+
+    async def refurnish(self, before: Resolved) -> None:
+        """Brings the files that follow from the policy up to date."""
+        if (files := furnishing.policy_files(self._egress.resolved)) != furnishing.policy_files(before):
+            await self.machine.put_archive("/", [archives.pack(files)])
 
     async def egress(self) -> list[Row]:
         return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))
@@ -111,7 +111,7 @@ class LiveSandbox:
         session, patience = self.session, self.plan.settings.idle_timeout or float("inf")
         self.touch()  # the time that it took to start was not idle
         while True:
-            since = trio.current_time() if self._busy or session.exchanges else session.last_active
+            since = trio.current_time() if self._busy else max(self._touched, session.last_active)
             if trio.current_time() >= since + patience:
                 self.why_stopping = f"the sandbox was stopped after {patience:g} idle seconds"
                 return None
@@ -119,7 +119,7 @@ class LiveSandbox:
                 return await self.machine.gone.wait()
 
     def touch(self) -> None:
-        self.session.last_active = trio.current_time()
+        self._touched = trio.current_time()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -151,14 +151,3 @@ class _Watched:
         self._sandbox.touch()
         with self._sandbox.busy() if self._keeps_awake else nullcontext():
             return await self._process.run(stdin, watched(stdout), watched(stderr))
-
-
-def refuse_real_values(vault: Vault, argv: Iterable[str], env: Mapping[str, str], whose: str = "the") -> None:
-    places = [("the command", word) for word in argv]
-    places += [(f"{whose} variable {name}", value) for name, value in env.items()]
-    for place, text in places:
-        for name in vault.found_in(text.encode(errors="surrogateescape")):
-            raise UsageError(
-                f"{place} holds the real value of {name}, which must not enter the sandbox. "
-                f"Use the sandbox's own ${name}, in single quotes so that your shell leaves it alone"
-            )

@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import trio
 
-from keyless import runs
 from keyless.agents.definitions import fill
 from keyless.engines.engine import Engine
 from keyless.errors import SetupError, UsageError
@@ -14,20 +13,18 @@ from keyless.images.selection import Images
 from keyless.registries import Resolved
 from keyless.sandbox import furnishing
 from keyless.sandbox.backend import Backend
-from keyless.sandbox.background import open_background
 from keyless.sandbox.command import Capture, Command
+from keyless.sandbox.egress import Egress
 from keyless.sandbox.furnishing import Furniture
-from keyless.sandbox.live import LiveSandbox, refuse_real_values
+from keyless.sandbox.live import LiveSandbox
 from keyless.sandbox.plan import Plan
 from keyless.sandbox.pod import Pod
-from keyless.sandbox.reloading import reload_when_saved
 from keyless.workspaces import acceptance
 from keyless.workspaces.mounts import Mounts
+from keyless.workspaces.private import refuse_real_values
 from keyless_certs.trust import trust_files
-from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import ungrouped
-from keyless_gateway.secrets.vault import Vault
-from keyless_gateway.session import Session, about_policy
+from keyless_gateway import Redactor, SessionHandle, ungrouped
+from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
 
 
@@ -37,63 +34,53 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     for line in plan.announcements():
         progress.warn(line)
     mounts = Mounts(plan, progress.warn)
-    policy = acceptance.admit(plan.policy, settings, mounts.writable, progress.warn)
-    vault = Vault({name: text.encode() for name, text in plan.placeholders.items()})
-    await vault.load(policy.secrets.values(), plan.secret_variables)
-    refuse_real_values(vault, [*plan.command, *settings.setup, *settings.install], settings.env)
-    for name in settings.env.keys() & vault.placeholders.keys():
+    egress = await Egress.prepare(plan, mounts.writable, progress.warn)
+    session = egress.session
+    refuse_real_values(session.redactor, [*plan.command, *settings.setup, *settings.install], settings.env)
+    for name in settings.env.keys() & session.placeholders.keys():
         raise UsageError(
             f"{name} is both a secret and a plain variable: remove it from --env or `sandbox.env`"
         )
-    await trio.to_thread.run_sync(mounts.search, policy, vault)
+    await trio.to_thread.run_sync(mounts.search, session.policy, session.redactor)
+
+    async def resolve(policy: Policy) -> Resolved:
+        mounts.refuse_sources(policy)
+        return await backend.resolve(policy)
+
     with ungrouped():
         async with AsyncExitStack() as stack:
-            backend = await _backend(stack, plan, vault, mounts, progress)
-            refuse_real_values(vault, (), backend.env, "the image's")
-            resolved = await backend.resolve(policy)
-            run_id = runs.new_run_id()
-            log = stack.enter_context(closing(_open_log(plan, run_id, backend.image)))
-            name = run_id if plan.name is None else plan.name[:128]
-            session = Session(
-                name, resolved.policy, vault, log, phase=plan.phase, address_pool=settings.address_pool
-            )
+            backend = await _backend(stack, plan, session.redactor, mounts, progress)
+            refuse_real_values(session.redactor, (), backend.env, "the image's")
+            await stack.enter_async_context(egress.recording(resolve, _about(plan, backend.image)))
             acceptance.expose(settings, mounts.writable)
-            machine = await backend.start(
-                stack, run_id, session, _furniture(plan, session, mounts, backend, resolved)
-            )
-            sandbox = LiveSandbox(run_id, plan, session, machine, mounts, backend, resolved, progress)
-            background = await stack.enter_async_context(open_background())
-            background.start(
-                reload_when_saved,
-                lambda: sandbox.asked_policy,
-                lambda saved: sandbox.set_policy(saved, None),
-                mounts.writable,
-                log,
-                progress.warn,
-            )
+            furniture = _furniture(plan, session, mounts, backend, furnished := egress.resolved)
+            machine = await backend.start(stack, egress.run_id, session, furniture)
+            sandbox = LiveSandbox(plan, egress, machine, mounts, backend, progress)
+            await sandbox.refurnish(furnished)  # the policy may have been saved while it started
             await _prepare(sandbox, progress)
             try:
                 yield sandbox
             finally:
-                with trio.CancelScope(shield=True):
-                    await _finish(sandbox, progress)
+                egress.on_change = None
+                if not machine.gone.is_set():
+                    machine.why_gone = sandbox.why_stopping
 
 
 async def _backend(
-    stack: AsyncExitStack, plan: Plan, vault: Vault, mounts: Mounts, progress: Progress
+    stack: AsyncExitStack, plan: Plan, redactor: Redactor, mounts: Mounts, progress: Progress
 ) -> Backend:
     if plan.settings.backend == "unsafe-local":
         from keyless.local.host import Host  # it needs mitmproxy at once, which takes time to import
 
         return Host(plan, mounts)
     engine = stack.enter_context(closing(await Engine.connect(plan.settings.backend, plan.settings.runtime)))
-    return Pod(engine, plan, await Images.prepare(engine, plan, vault, progress), mounts)
+    return Pod(engine, plan, await Images.prepare(engine, plan, redactor, progress), mounts)
 
 
 def _furniture(
-    plan: Plan, session: Session, mounts: Mounts, backend: Backend, resolved: Resolved
+    plan: Plan, session: SessionHandle, mounts: Mounts, backend: Backend, resolved: Resolved
 ) -> Furniture:
-    agent, known = plan.agent, {**plan.settings.env, **session.vault.variables(plan.policy)}
+    agent, known = plan.agent, {**plan.settings.env, **session.variables}
     agent_env = {name: fill(value, known) for name, value in agent.env.items()} if agent else {}
     # A folder that the user mounted keeps its own files.
     home_files = {
@@ -103,7 +90,7 @@ def _furniture(
     }
     usual = furnishing.NETWORK_VARIABLES if plan.as_image else furnishing.variables(backend.env)
     env = {**usual, **agent_env, **plan.settings.env}
-    system_files = {**trust_files(session.authority.pem), **furnishing.policy_files(resolved)}
+    system_files = {**trust_files(session.authority_pem), **furnishing.policy_files(resolved)}
     return Furniture(
         mounts.user,
         env,
@@ -128,25 +115,12 @@ async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:
                 raise SetupError(f"the set-up command `{script}` {how}:\n{output.text}\n{hint}")
 
 
-async def _finish(sandbox: LiveSandbox, progress: Progress) -> None:
-    target, machine = sandbox.plan.settings.copy_out, sandbox.machine
-    if machine.gone.is_set():
-        if target:
-            progress.warn(f"nothing was copied to {target}, as the sandbox is gone")
-        return
-    machine.why_gone = sandbox.why_stopping
-    for note in await sandbox.copy_out(f"{WORKSPACE}/.", str(target)) if target else ():
-        progress.warn(note)
-
-
-def _open_log(plan: Plan, run_id: str, image: str | None) -> AuditLog:
-    about = {
+def _about(plan: Plan, image: str | None) -> dict[str, object]:
+    return {
         "name": plan.name and plan.name[:128],
         "command": list(plan.command),
         "image": image,
         "partial": plan.settings.backend == "unsafe-local",
-        **about_policy(plan.policy),
         "privileges": plan.privileges(),
         "mounts": [mount.model_dump(mode="json") for mount in plan.settings.mount],
     }
-    return runs.open_log(plan.settings, run_id, plan.audit, about)

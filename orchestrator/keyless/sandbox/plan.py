@@ -20,6 +20,7 @@ class Volume:
     name: str  # for unsafe-local, a folder
     is_new: bool
     was_roots: bool  # its last sandbox ran as root
+    manifest: Path
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,7 @@ from keyless.wires import sidecar
 from keyless.wires.handover import open_handover
 from keyless.wires.relay import RelayWire
 from keyless.workspaces.mounts import Mounts
-from keyless_gateway.server import Wire, load_protocols, serve
-from keyless_gateway.session import Session
+from keyless_gateway import SessionHandle, Wire, load_protocols
 from keyless_policies.model import Policy
 
 _START_SECONDS = 60
@@ -55,7 +54,7 @@ class Pod:
         return await self.images.resolve(policy)
 
     async def start(
-        self, stack: AsyncExitStack, run_id: str, session: Session, furniture: furnishing.Furniture
+        self, stack: AsyncExitStack, run_id: str, session: SessionHandle, furniture: furnishing.Furniture
     ) -> Container:
         engine, api, settings = self.engine, self.engine.api, self.plan.settings
         confinement.check_runtime(settings.runtime, engine.info)
@@ -98,7 +97,7 @@ class Pod:
             if failure:
                 raise failure
 
-        background.start(serve, wire, session)
+        background.start(session.serve, wire)
         keeper.pid = await keeper.ask("n=$$") or 0
         if not keeper.pid:
             words = keeper.last_words.decode(errors="replace").strip()

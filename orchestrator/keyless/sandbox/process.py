@@ -13,7 +13,7 @@ from keyless.engines.attach import STDERR, STDOUT, Attachment
 from keyless.errors import EngineError, ExecError
 from keyless.sandbox import podman_exec
 from keyless.sandbox.command import KILLED_CODE, TIMEOUT_CODE, Command, Exit, Sink
-from keyless_gateway.errors import Broken, ungrouped
+from keyless_gateway import Broken, ungrouped
 
 if TYPE_CHECKING:
     from keyless.sandbox.container import Container

@@ -13,8 +13,7 @@ import trio
 
 from keyless.errors import NotAccepted
 from keyless.hostfiles import is_within
-from keyless_gateway.audit.writer import AuditLog
-from keyless_gateway.errors import AuditError
+from keyless_gateway import AuditError, SessionHandle
 from keyless_policies import yamlfile
 from keyless_policies.errors import KeylessError, PolicyError
 from keyless_policies.load import load_policy
@@ -26,9 +25,9 @@ _RETRY_SECONDS = 2
 
 async def reload_when_saved(
     current: Callable[[], Policy],
-    apply: Callable[[Policy], Awaitable[None]],
+    replace: Callable[[Policy, Policy], Awaitable[bool]],
     writable: Sequence[Path],
-    log: AuditLog,
+    session: SessionHandle,
     say: Callable[[str], None],
 ) -> None:
     watched, paths = None, list[Path]()
@@ -51,8 +50,7 @@ async def reload_when_saved(
         tried, retry_at = seen, math.inf
         try:
             loaded = await trio.to_thread.run_sync(_load, policy)
-            if loaded and current() is policy and seen == [_stamp(path) for path in paths]:
-                await apply(loaded)
+            if loaded and seen == [_stamp(path) for path in paths] and await replace(policy, loaded):
                 options = [
                     {name: each.value for name, each in one.sandbox.items()} for one in (policy, loaded)
                 ]
@@ -68,7 +66,7 @@ async def reload_when_saved(
             if str(error) != complaint:
                 say(f"the old policy stays in force: {(complaint := str(error))}")
                 with suppress(AuditError):
-                    log.note("policy_rejected", error=complaint.split("\n")[0])
+                    session.note("policy_rejected", error=complaint.split("\n")[0])
 
 
 def _load(policy: Policy) -> Policy | None:

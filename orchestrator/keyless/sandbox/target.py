@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from keyless.sandbox.command import Command, Process
-from keyless_gateway.audit.reader import Row
+from keyless_gateway import Row
 from keyless_policies.model import Policy
 
 

@@ -15,8 +15,7 @@ from keyless.library.operations import ExecResult
 from keyless.library.options import PolicyLike, as_policy
 from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Process, Sink
 from keyless.sandbox.files import file_error, too_large
-from keyless_gateway.audit.reader import Row
-from keyless_gateway.secrets.placeholders import make_placeholder
+from keyless_gateway import Row, make_placeholder
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
 from keyless_policies.transfer import same_rules

@@ -18,8 +18,8 @@ from keyless.trials.phases import AGENT, VERIFIER, Phases, filled
 from keyless.trials.results import Output, Result
 from keyless.trials.task import Task, check_script, load_task
 from keyless.trials.trial import Rules, Trial
-from keyless.workspaces import acceptance
-from keyless_gateway.secrets.vault import Vault
+from keyless.workspaces import acceptance, private
+from keyless_gateway import SecretError, read_redactor
 
 _BUILDS_AT_ONCE = 3
 _PROMPT_BYTES = 100_000
@@ -143,15 +143,17 @@ class Batch:
 
         plan, images = self.rules.plan, dict[str, str | BuildError]()
         tasks = {name: task for name, task in self.tasks.items() if name in needed and isinstance(task, Task)}
-        if tasks:  # what would fail every trial stops the run instead
-            await Vault().load(
-                acceptance.admit(plan.policy, plan.settings, [], self.progress.warn).secrets.values(),
-                plan.secret_variables,
-            )
-        if tasks and plan.settings.backend != "unsafe-local":
+        if not tasks:
+            return images
+        policy = acceptance.enforceable(plan.policy, plan.settings, [], self.progress.warn)
+        redactor, problems = await read_redactor(policy, plan.secret_variables)
+        if problems:  # what would fail every trial stops the run instead
+            raise SecretError("\n".join(problems))
+        is_private = private.kept_from_builds([(plan, redactor)], self.progress.warn)
+        if plan.settings.backend != "unsafe-local":
             with closing(await Engine.connect(plan.settings.backend)) as engine:
                 builder, slots = (
-                    Builder(engine, plan.settings, self.progress),
+                    Builder(engine, plan.settings, self.progress, is_private=is_private),
                     trio.CapacityLimiter(_BUILDS_AT_ONCE),
                 )
                 await builder.build(recipes.sidecar(plan.settings))

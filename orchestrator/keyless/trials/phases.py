@@ -8,7 +8,7 @@ from keyless.errors import TaskError
 from keyless.trials.config import Network
 from keyless.trials.task import Step, Task
 from keyless_policies.hosts import HostPattern
-from keyless_policies.model import Guest, Policy, Rule, Secret
+from keyless_policies.model import Guest, Mode, Policy, Rule, Secret
 
 SETUP, AGENT, VERIFIER = "setup", "agent", "verifier"
 
@@ -66,9 +66,9 @@ class Phases:
             if rule.protocol == "http"
             and (rule.host.covers_hosts_of(binding.host) or binding.host.covers_hosts_of(rule.host))
         )
-        return replace(
-            policy, mode="none" if user.mode == "none" else "allowlist", allow=narrowing, registries=()
-        )
+        mode: Mode = "none" if user.mode == "none" else "allowlist"
+        fixed_by = f"the task decides what its {phase} phase reaches"
+        return replace(policy, mode=mode, allow=narrowing, registries=(), fixed_by=fixed_by)
 
     def describe(self, phase: str, step: Step) -> dict[str, object]:
         policy, network = self.policy(phase, step), self.network(phase, step)

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
-from functools import partial
 from pathlib import Path
 
 import trio
@@ -92,7 +91,7 @@ class Stage:
         sandbox = self.sandbox
         owner = sandbox.mounts.user if writable else ROOT
         packer = Packer(
-            sandbox.session.vault,
+            sandbox.session.redactor,
             owner,
             [*self._private, *left_out],
             mode=_open_to_all if writable else _read_only,
@@ -104,7 +103,7 @@ class Stage:
         folder.mkdir(parents=True, exist_ok=True)
         unpacker = Unpacker(folder, self.sandbox.machine.disk_budget or disk.DEFAULT_BUDGET)
         try:
-            await self.sandbox.machine.get_archive(source, partial(unpacker.unpack, name=name))
+            await unpacker.fetch(self.sandbox.machine.get_archive, source, name)
         except (EngineError, WorkspaceError) as error:
             self.sandbox.machine.check_alive()
             self.notes.append(f"{source} was not collected: {error}")

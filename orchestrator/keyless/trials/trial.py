@@ -10,8 +10,7 @@ from typing import Any
 import trio
 
 from keyless.errors import SetupError, TaskError
-from keyless.images.progress import Progress
-from keyless.images.progress import Task as Shown
+from keyless.images.progress import Progress, Task as Shown
 from keyless.images.recipes import Recipe
 from keyless.sandbox.command import Exit
 from keyless.sandbox.furnishing import HOME
@@ -24,8 +23,7 @@ from keyless.trials.results import Result
 from keyless.trials.stage import Stage, in_shell
 from keyless.trials.task import Step, Task
 from keyless.workspaces import private
-from keyless_gateway.audit.reader import read_rows
-from keyless_gateway.audit.summary import Summary
+from keyless_gateway import Summary, read_rows
 from keyless_policies.errors import KeylessError
 
 USUAL_CAPABILITIES = [
@@ -76,11 +74,8 @@ class Trial:
         try:
             with trio.move_on_after(limit or math.inf) as patience:
                 async with open_sandbox(self._plan(phases), progress) as sandbox:
-                    left_out = [
-                        self.rules.output,
-                        *private.own_files(self.rules.plan),
-                        *private.source_files(phases.user),
-                    ]
+                    own = [*private.own_files(self.rules.plan), *private.source_files(phases.user)]
+                    left_out = list(map(private.real, [self.rules.output, *own]))
                     stage = Stage(
                         sandbox, self.task.config.environment.workdir, self.rules.hardened, left_out
                     )
@@ -270,9 +265,7 @@ class Trial:
         return ending
 
     def _env(self, stage: Stage, more: Mapping[str, str] | None = None) -> dict[str, str]:
-        placeholders = {
-            name: text.decode() for name, text in stage.sandbox.session.vault.placeholders.items()
-        }
+        placeholders = stage.sandbox.session.placeholders
         wanted = filled(
             {**self.task.config.environment.env, **(more or {})}, {**self.rules.variables, **placeholders}
         )

@@ -8,11 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from keyless.advice.replay import rule_that_would_allow
-from keyless_gateway.audit.filters import names_in
-from keyless_gateway.audit.reader import Row, is_live
-from keyless_gateway.audit.review import Review
-from keyless_gateway.audit.tail import Tail
+from keyless_gateway import Review, Row, Tail, is_live, names_in
 
 PAGE_ROWS = 100
 
@@ -68,7 +64,7 @@ class Index:
             },
             "timeline": {"seconds": self._bar_seconds, "bars": sorted(self._bars.items())},
             **self._review.as_data(_HOSTS_SHOWN),
-            "rows": [{**row, "would_allow": rule_that_would_allow(row)} for row in found[:PAGE_ROWS]],
+            "rows": found[:PAGE_ROWS],
             "more": len(found) > PAGE_ROWS,
         }
 

@@ -113,13 +113,16 @@ function drawCharts(view) {
 }
 
 function details(row) {
-  const place = row.carried ? "Add under the secret's to" : "Add under allow";
+  const advice = {};
+  for (const { under, rule } of row.advice ?? []) {
+    (advice[`Add under ${under}`] ??= el("div", {})).append(el("div", {}, el("code", {}, rule)));
+  }
   const facts = {
     Request: `${row.method ?? row.kind} ${row.host}${row.port ? `:${row.port}` : ""}${row.path ?? ""}`,
     Reason: row.reason,
     Rule: row.rule ?? "none matched",
     Why: row.message,
-    [place]: row.would_allow && el("code", {}, row.would_allow),
+    ...advice,
     Error: row.error,
     Scrubbed: row.scrubbed,
     Address: row.address,

@@ -12,14 +12,13 @@ import trio
 from keyless.errors import UsageError
 from keyless.sandbox.background import open_background
 from keyless_certs import trust
-from keyless_gateway.proxy import serve_proxy
-from keyless_gateway.session import Session
+from keyless_gateway import SessionHandle
 
 _FOLDER = "/etc/keyless"
 
 
 @asynccontextmanager
-async def open_proxy(session: Session, port: int = 0) -> AsyncIterator[tuple[dict[str, str], Path]]:
+async def open_proxy(session: SessionHandle, port: int = 0) -> AsyncIterator[tuple[dict[str, str], Path]]:
     """Yields the variables that lead clients to it, and the folder that stands for /etc/keyless in them."""
     try:
         listener = socket.create_server(("127.0.0.1", port), backlog=1024)
@@ -34,7 +33,7 @@ async def open_proxy(session: Session, port: int = 0) -> AsyncIterator[tuple[dic
         tempfile.TemporaryDirectory(prefix="keyless-") as folder,
     ):
         Path(folder).chmod(0o755)  # nothing in it is secret, and a job may run as another user
-        for path, content in trust.trust_files(session.authority.pem).items():
+        for path, content in trust.trust_files(session.authority_pem).items():
             if path.startswith(_FOLDER):
                 Path(path.replace(_FOLDER, folder)).write_bytes(content)
         proxies = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": ""}
@@ -45,5 +44,5 @@ async def open_proxy(session: Session, port: int = 0) -> AsyncIterator[tuple[dic
             **{name: value.replace(_FOLDER, folder) for name, value in trust.VARIABLES.items()},
         }
         async with open_background() as background:
-            background.start(serve_proxy, waiting, session, token)
+            background.start(session.serve_proxy, waiting, token)
             yield variables, Path(folder)

@@ -14,9 +14,7 @@ from keyless.engines.attach import Attachment
 from keyless.errors import EngineError
 from keyless.hostfiles import socket_address
 from keyless.wires.sidecar import complaints, failure
-from keyless_gateway.errors import ungrouped
-from keyless_gateway.server import Incoming, Query
-from keyless_gateway.streams import SocketStream
+from keyless_gateway import Incoming, Query, SocketStream, ungrouped
 
 _SO_ORIGINAL_DST = 80
 _SOCKADDR_IN = struct.Struct("!2xH4s8x")

@@ -23,8 +23,7 @@ from keyless.wires.relay_program import (
     WINDOW,
     take_frames,
 )
-from keyless_gateway.errors import Broken
-from keyless_gateway.server import Incoming, Query
+from keyless_gateway import Broken, Incoming, Query
 
 _QUERIES_WAITING = 1024
 _BACKLOG_BYTES = 1024**2

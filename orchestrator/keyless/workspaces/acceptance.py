@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keyless.errors import NotAccepted
-from keyless.hostfiles import is_within, steps_to, write_whole
+from keyless.hostfiles import is_within, steps_to, write_whole, writing
 from keyless.settings import Settings
 from keyless_policies.model import CommandSource, Input, Policy
 from keyless_policies.yamlfile import MAX_BYTES
@@ -33,7 +33,7 @@ class Change:
         return difflib.unified_diff(sides[0], sides[1], before, str(self.path), lineterm="")
 
 
-def admit(
+def enforceable(
     policy: Policy, settings: Settings, writable: Sequence[Path], warn: Callable[[str], None]
 ) -> Policy:
     """The policy to enforce in a sandbox with these mounts. Call it before any secret's command runs."""
@@ -95,7 +95,8 @@ def expose(settings: Settings, places: Iterable[Path]) -> None:
     for place in places:
         settings.state_folder("exposed")
         if not (record := _record(settings, "exposed", place)).exists():
-            write_whole(record, os.fsencode(place))
+            with writing(record):
+                record.touch(0o600)  # empty, so that a full disk can still take it
 
 
 def inputs_of(policy: Policy) -> list[Input]:

@@ -17,11 +17,12 @@ from keyless.sandbox.helper import Helper
 from keyless.sandbox.plan import Plan
 from keyless.workspaces import private
 from keyless.workspaces.guards import Guards
-from keyless_gateway.secrets.vault import Vault
+from keyless_gateway import Redactor
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE, Mount
 
 _NOT_SEARCHED = {"node_modules", "site-packages", "objects"}
+_SEARCHED_FILE_BYTES = 1024**2
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _FURNISHED = (
     HOME,
@@ -47,7 +48,7 @@ class Mounts:
             User(os.getuid(), os.getgid()) if is_local else ROOT if plan.settings.root else self._owner()
         )
 
-    def search(self, policy: Policy, vault: Vault) -> None:
+    def search(self, policy: Policy, redactor: Redactor) -> None:
         """Refuse a folder that would undo a promise, and find what to guard in the others. It blocks."""
         self.refuse_sources(policy)
         for mount in self._mounts:
@@ -55,7 +56,7 @@ class Mounts:
                 if is_within(path, mount.source) or is_within(mount.source, path):
                     raise _refusal(mount, f"it overlaps {path}, which is {what}, or mount another folder")
             for path, status in _walk(mount.source):
-                _check_file(mount, path, status, vault)
+                _check_file(mount, path, status, redactor)
                 if path.name == ".git" and not mount.read_only:
                     self.guards.protect_repository(mount, path)
             if not mount.read_only:
@@ -83,7 +84,7 @@ class Mounts:
         return "keep-id"
 
     def for_engine(self) -> list[dict[str, object]]:
-        binds = [_bind(mount) for mount in (*self._mounts, *self.guards.mounts)]
+        binds = [bind_of(mount) for mount in (*self._mounts, *self.guards.mounts)]
         return [self._volume(), *binds] if self._has_volume() else binds
 
     def own_folders(self) -> list[str]:
@@ -103,7 +104,7 @@ class Mounts:
 
         async def hand_back(mount: Mount, owner: User, since: float) -> None:
             with trio.CancelScope(shield=True), suppress(EngineError):
-                await helper.hand_over(_bind(mount), str(owner), since)
+                await helper.hand_over(bind_of(mount), str(owner), since)
 
         volume = self._plan.volume
         if volume and volume.was_roots and self.user != ROOT and self._has_volume():
@@ -174,11 +175,11 @@ def _walk(top: Path) -> Iterator[tuple[Path, os.stat_result]]:
                         pending.append((Path(child.path), child.stat(follow_symlinks=False)))
 
 
-def _check_file(mount: Mount, path: Path, status: os.stat_result, vault: Vault) -> None:
+def _check_file(mount: Mount, path: Path, status: os.stat_result, redactor: Redactor) -> None:
     if stat.S_ISSOCK(status.st_mode):
         raise _refusal(mount, f"{path} is a socket, which would be a way out. Move it, or use --copy")
     if _NOT_SEARCHED.isdisjoint(path.parts[len(mount.source.parts) :]):
-        for name in private.values_in(path, vault):
+        for name in private.values_in(path, redactor, _SEARCHED_FILE_BYTES):
             raise _refusal(mount, f"{path} holds the real value of {name}. Move that file, or use --copy")
 
 
@@ -186,7 +187,7 @@ def _owner_of(path: Path) -> User:
     return User(path.stat().st_uid, path.stat().st_gid)
 
 
-def _bind(mount: Mount) -> dict[str, object]:
+def bind_of(mount: Mount) -> dict[str, object]:
     # A read-only mount would leave the mounts below it writable.
     options = {"NonRecursive": True} if mount.read_only else {}
     place = {"Source": str(mount.source), "Target": mount.target}

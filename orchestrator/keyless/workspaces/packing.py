@@ -12,21 +12,21 @@ from pathlib import Path, PurePosixPath
 from keyless.errors import WorkspaceError
 from keyless.sandbox.command import CHUNK_BYTES
 from keyless.sandbox.furnishing import User
-from keyless_gateway.scrub.scrubber import StreamScrubber
-from keyless_gateway.secrets.vault import Vault
+from keyless.workspaces.manifest import FOLDER, Parts, file_print, link_print
+from keyless_gateway import Redactor
 
 _WHOLE_FILE_BYTES = 8 * 1024**2
 
 
 @dataclass
 class Packer:
-    vault: Vault
+    redactor: Redactor
     user: User
     left_out: Collection[Path] = ()
-    sources: Collection[Path] = ()  # secrets' files, which go in only if their value was found and replaced
     mode: Callable[[int, Path], int] = lambda mode, path: mode & 0o777
-    sent: dict[Path, str] = field(default_factory=dict)  # the digest of what the sandbox got for each file
-
+    sent: dict[Parts, str] = field(default_factory=dict)  # the fingerprint of what the sandbox got
+    redacted: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     total: int = 0
 
     def pack(self, top: Path, name: str) -> Iterator[bytes]:
@@ -51,25 +51,33 @@ class Packer:
         entry.mode, entry.mtime = self.mode(status.st_mode, path), int(status.st_mtime)
         entry.uid, entry.gid = self.user.uid, self.user.gid
         if stat.S_ISDIR(status.st_mode):
-            entry.type = tarfile.DIRTYPE
+            entry.type, self.sent[_parts(entry)] = tarfile.DIRTYPE, FOLDER
             yield entry.tobuf()
         elif stat.S_ISLNK(status.st_mode):
             entry.type, entry.linkname = tarfile.SYMTYPE, self._redacted(path.readlink())
+            self.sent[_parts(entry)] = link_print(entry.linkname)
             yield entry.tobuf()
         elif stat.S_ISREG(status.st_mode):
             yield from self._file(path, entry, status.st_size)
 
     def _file(self, path: Path, entry: tarfile.TarInfo, size: int) -> Iterator[bytes]:
-        digest, written = hashlib.sha256(), 0
+        digest, written, redactor = hashlib.sha256(), 0, self.redactor
         # A sandbox that shares the folder could have put a link here since we looked.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW)) as file:
-            if size <= _WHOLE_FILE_BYTES:
-                clean = self.vault.redact_file(content := file.read(size))
-                if path in self.sources and clean == content:
+            if size <= _WHOLE_FILE_BYTES or path in redactor.sources:
+                content = file.read(size)
+                clean = (
+                    redactor.source(path, content) if path in redactor.sources else redactor.content(content)
+                )
+                if clean is None:
+                    self.notes.append(
+                        f"left out {path}: a secret is read from it, and cannot be taken out of it"
+                    )
                     return
+                self.redacted += [path] * (clean != content)
                 entry.size, chunks = len(clean), iter([clean])
             else:
-                entry.size, chunks = size, self._streamed(iter(partial(file.read, CHUNK_BYTES), b""))
+                entry.size, chunks = size, redactor.stream(iter(partial(file.read, CHUNK_BYTES), b""))
             yield entry.tobuf()
             for chunk in chunks:
                 digest.update(chunk)
@@ -79,12 +87,14 @@ class Packer:
         if written != entry.size:
             raise WorkspaceError(f"{path} changed while it was being copied: try again")
         yield bytes(-entry.size % tarfile.BLOCKSIZE)
-        self.sent[path], self.total = digest.hexdigest(), self.total + written
-
-    def _streamed(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        scrubber = StreamScrubber(self.vault.redactor, keep_length=True)
-        yield from map(scrubber.feed, chunks)
-        yield scrubber.feed(b"", ends_message=True)
+        self.sent[_parts(entry)], self.total = (
+            file_print(digest.hexdigest(), entry.mode),
+            self.total + written,
+        )
 
     def _redacted(self, path: os.PathLike[str]) -> str:
-        return os.fsdecode(self.vault.redact_file(os.fsencode(path)))
+        return os.fsdecode(self.redactor.content(os.fsencode(path)))
+
+
+def _parts(entry: tarfile.TarInfo) -> Parts:
+    return tuple(entry.name.split("/"))

@@ -1,210 +1,285 @@
-"""Unpacks what a sandbox sends. It blocks, follows no link, and overwrites nothing of value."""
+"""Unpacks what a sandbox sends. It follows no link, and overwrites nothing of value."""
 
 import errno
-import hashlib
 import io
 import os
+import posixpath
 import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import chain, count, takewhile
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from keyless.errors import WorkspaceError
 from keyless.sandbox.command import CHUNK_BYTES
-from keyless_gateway.scrub.scrubber import Scrubber, StreamScrubber
+from keyless.text import counted
+from keyless.workspaces.hostfolder import (
+    OPEN_FOLDER,
+    Chunks,
+    digest_of,
+    fingerprint_in,
+    open_in,
+    stamp,
+    status_in,
+)
+from keyless.workspaces.manifest import FOLDER, Baseline, Parts, file_print, is_file, link_print
+from keyless_gateway import Redactor
+
+type Archives = Callable[[str, Callable[[Iterator[bytes]], None]], Awaitable[None]]
 
 ASIDE = ".from-sandbox"
 MOST_ENTRIES = 2_000_000
 _MOST_NOTES = 20
+_IN_MEMORY_BYTES = 8 * 1024**2
+_STEM_BYTES = 230  # with the ending of a file that is set aside, what most file systems take
 _GIT_SETTINGS = {"config", "config.worktree", "commondir"}
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 @dataclass
 class Unpacker:
     folder: Path
-    most_bytes: int
-    redactor: Scrubber = field(default_factory=Scrubber)
+    most_bytes: int  # that it may add to the folder
     closed: Collection[Path] = ()  # nothing is written at or under these
-    sources: Collection[Path] = ()  # secrets' files
-    sent: Mapping[Path, str] = field(default_factory=dict)
-    started_ns: int | None = None  # a file changed on the host after this is someone's newer work
+    baseline: Baseline = field(default_factory=Baseline)
+    with_values: Collection[Path] = ()  # the host's files that are known to hold a real value
+    redactor: Redactor | None = None  # finds any others
     before_writing: Callable[[Path], None] = lambda path: None  # called with each top-level entry
-    notes: list[str] = field(default_factory=list)
+    _notes: list[str] = field(default_factory=list)
+    _more_notes: int = 0
+    _failures: int = 0
+    _first_failure: str = ""
     _tops: set[str] = field(default_factory=set)
+    _moved: set[Parts] = field(default_factory=set)  # folders that were set aside
+    _missed: list[Parts] = field(default_factory=list)  # hard links whose twins the host has changed
 
-    def unpack(self, chunks: Iterator[bytes], name: str | None) -> None:
-        """The archive's top entry gets this name. With none, its content goes straight into the folder."""
+    @property
+    def notes(self) -> list[str]:
+        more = f"and {self._more_notes} more like these: look for names with {ASIDE}"
+        return self._notes + [more] * bool(self._more_notes)
 
-        def place(text: str) -> tuple[str, ...]:
-            return (*filter(None, [name]), *text.strip("/").split("/")[1:])
+    async def fetch(self, archives: Archives, place: str, name: str | None) -> None:
+        """Copies what is at that place in a sandbox. Raises WorkspaceError, unless all of it has been kept."""
+        start = tuple(filter(None, [name]))
+        await archives(place, partial(self.unpack, start=start))
+        for parts in self._missed[:]:
+            await archives(posixpath.join(place, *parts[len(start) :]), partial(self.unpack, start=parts))
+        if self._failures:
+            others = f", nor {counted(self._failures - 1, 'other file')}" * (self._failures > 1)
+            raise WorkspaceError(self._first_failure + others)
+
+    def unpack(self, chunks: Iterator[bytes], start: Parts) -> None:
+        """The archive's top entry gets this place. With none, its content goes straight into the folder. It blocks."""
+
+        def place(text: str) -> Parts:
+            return (*start, *text.strip("/").split("/")[1:])
 
         try:
-            with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|") as archive:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise WorkspaceError(f"cannot create {self.folder}: {error.strerror}") from None
+        try:
+            with tarfile.open(fileobj=io.BufferedReader(Chunks(chunks)), mode="r|") as archive:
                 for number, entry in enumerate(iter(archive.next, None)):
                     archive.members.clear()  # type: ignore[attr-defined]
-                    self._spend(entry.size, number)
+                    self._check_room(entry.size, number)
                     if parts := place(entry.name):
                         self._unpack_entry(archive, entry, parts, place(entry.linkname))
         except tarfile.TarError as error:
             raise WorkspaceError(f"the copy from the sandbox broke off: {error}") from None
 
     def _unpack_entry(
-        self, archive: tarfile.TarFile, entry: tarfile.TarInfo, parts: tuple[str, ...], twin: tuple[str, ...]
+        self, archive: tarfile.TarFile, entry: tarfile.TarInfo, parts: Parts, twin: Parts
     ) -> None:
         path = self.folder.joinpath(*parts)
         if {"", ".", ".."} & {*parts, *(twin if entry.islnk() else ())} or any(
             path.is_relative_to(closed) for closed in self.closed
         ):
             return self._note(f"left out {path}: a sandbox may not write there")
-        if parts[0] not in self._tops:
-            self._tops.add(parts[0])
-            self.before_writing(self.folder / parts[0])
         try:
-            with self._open_folder(parts if entry.isdir() else parts[:-1]) as folder:
-                if entry.issym():
-                    self._link(folder, parts, entry.linkname)
-                elif entry.islnk():
-                    with self._open_folder(twin[:-1]) as other, _open(other, twin[-1], "rb") as content:
-                        self._spend(os.fstat(content.fileno()).st_size)
-                        self._file(folder, parts, content, entry)
-                elif entry.isfile() and (packed := archive.extractfile(entry)):
-                    self._file(folder, parts, packed, entry)
+            if entry.isdir() and not self.baseline.is_unchanged(parts, FOLDER):
+                with self._open_folder(parts):
+                    self.baseline.record(parts, FOLDER)
+            elif entry.issym():
+                self._link(parts, entry.linkname)
+            elif entry.islnk():
+                self._hard_link(parts, twin, entry.mode)
+            elif entry.isfile() and (packed := archive.extractfile(entry)):
+                self._file(parts, packed, entry.size, entry.mode)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
-                raise WorkspaceError(f"cannot write {path}: {error.strerror or error}") from None
-            self._note(f"left out {path}: {error.strerror}")
+            if error.errno is None:  # the archive's stream has failed, and not the folder
+                raise
+            problem = f"cannot write {path}: {error.strerror}"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise WorkspaceError(problem) from None
+            self._failures, self._first_failure = self._failures + 1, self._first_failure or problem
 
-    def _file(self, folder: int, parts: tuple[str, ...], content: IO[bytes], entry: tarfile.TarInfo) -> None:
-        path, name, temporary = self.folder.joinpath(*parts), parts[-1], f".keyless-{os.urandom(8).hex()}"
-        try:
-            with _open(folder, temporary, "x+b", 0o666 | entry.mode & 0o111) as file:
-                shutil.copyfileobj(content, file)
-                file.seek(0)
-                digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-                mode = os.fstat(file.fileno()).st_mode
-                if status := _status(folder, name):
-                    if stat.S_ISREG(status.st_mode):
-                        kept = status.st_mode & 0o666
-                        mode = kept | (kept >> 2 & 0o111 if entry.mode & 0o100 else 0)
-                        with suppress(PermissionError):
-                            os.fchown(file.fileno(), status.st_uid, status.st_gid)
-                else:
-                    mode &= entry.mode | 0o600
-                os.fchmod(file.fileno(), mode & 0o777)
-            same_mode = not status or (status.st_mode ^ mode) & 0o100 == 0
-            on_host, holds_value = self._examine(folder, name, status)
-            if digest in (on_host, self.sent.get(path)) and same_mode:
+    def _hard_link(self, parts: Parts, twin: Parts, mode: int) -> None:
+        """It becomes a copy of its twin, if that is on the host as the sandbox has it."""
+        in_sandbox = self.baseline.get(twin)
+        if in_sandbox and self.baseline.is_unchanged(parts, in_sandbox):
+            return None
+        with suppress(FileNotFoundError), self._open_folder(twin[:-1], create=False) as folder:
+            if is_file(in_sandbox) and fingerprint_in(folder, twin[-1]) == in_sandbox:
+                with open_in(folder, twin[-1], "rb") as content:
+                    self._check_room(size := os.fstat(content.fileno()).st_size)
+                    return self._file(parts, content, size, mode)
+        self._missed.append(parts)
+
+    def _file(self, parts: Parts, content: IO[bytes], size: int, mode: int) -> None:
+        if size <= _IN_MEMORY_BYTES:  # so that one that has not changed needs no room
+            content = io.BytesIO(content.read())
+            if self._is_settled(parts, file_print(digest_of(content), mode)):
                 return
-            if why := self._why_aside(parts, status, holds_value):
-                name += ASIDE
-                if not parts[-1].endswith(".sample"):
-                    self._note(f"{path} {why}, so the sandbox's version is {name}")
-            os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(temporary, dir_fd=folder)
+        with self._open_folder(parts[:-1]) as folder, _temporary(folder) as temporary:
+            with open_in(folder, temporary, "x+b", 0o666 | mode & 0o111) as file:
+                shutil.copyfileobj(content, file, CHUNK_BYTES)
+                file.seek(0)
+                in_sandbox = file_print(digest_of(file), mode)
+                _take_permissions(file, mode, status_in(folder, parts[-1]))
+            if self._put(folder, parts, temporary, in_sandbox):
+                self.most_bytes -= size
 
-    def _link(self, folder: int, parts: tuple[str, ...], target: str) -> None:
-        path, name, status = self.folder.joinpath(*parts), parts[-1], _status(folder, parts[-1])
-        if status and stat.S_ISLNK(status.st_mode) and os.readlink(name, dir_fd=folder) == target:
+    def _link(self, parts: Parts, target: str) -> None:
+        if self._is_settled(parts, link_print(target)):
             return None
         # With `..` only at the start, no chain of such links leads out either.
         steps = PurePosixPath(target).parts
         climbs = len(list(takewhile("..".__eq__, steps)))
         if target.startswith("/") or climbs >= len(parts) or ".." in steps[climbs:]:
+            path = self.folder.joinpath(*parts)
             return self._note(f"left out {path}: it is a link to {target}, outside the copy")
-        if why := self._why_aside(parts, status, self._examine(folder, name, status)[1]):
-            return self._note(f"left out a link at {path}, which {why}")
-        if status:
-            os.unlink(name, dir_fd=folder)
-        os.symlink(target, name, dir_fd=folder)
+        with self._open_folder(parts[:-1]) as folder, _temporary(folder) as temporary:
+            os.symlink(target, temporary, dir_fd=folder)
+            self._put(folder, parts, temporary, link_print(target))
 
-    def _why_aside(
-        self, parts: tuple[str, ...], status: os.stat_result | None, holds_value: bool
-    ) -> str | None:
+    def _is_settled(self, parts: Parts, in_sandbox: str) -> bool:
+        """Whether the sandbox has nothing new for the host there."""
+        if self.baseline.is_unchanged(parts, in_sandbox):
+            return True
+        with suppress(FileNotFoundError), self._open_folder(parts[:-1], create=False) as folder:
+            if fingerprint_in(folder, parts[-1]) == in_sandbox:
+                self.baseline.record(parts, in_sandbox)
+                return True
+        return False
+
+    def _put(self, folder: int, parts: Parts, temporary: str, in_sandbox: str) -> bool:
+        """Gives the temporary file its name, or one beside that. False if it is not needed."""
+        name, seen = parts[-1], stamp(status_in(folder, parts[-1]))
+        if self.baseline.is_unchanged(parts, in_sandbox):
+            return False
+        if is_new := (on_host := fingerprint_in(folder, name)) != in_sandbox:
+            why = self._why_aside(folder, parts, on_host)
+            if why := why or ("changed on the host" if stamp(status_in(folder, name)) != seen else None):
+                name = next(
+                    each for each in _asides(name) if fingerprint_in(folder, each) in (None, in_sandbox)
+                )
+                if not parts[-1].endswith(".sample"):
+                    self._note(f"{self.folder.joinpath(*parts)} {why}, so the sandbox's version is {name}")
+            self._announce(parts[0] if parts[1:] else name)
+            os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+        self.baseline.record(parts, in_sandbox)
+        return is_new
+
+    def _why_aside(self, folder: int, parts: Parts, on_host: str | None) -> str | None:
         path = self.folder.joinpath(*parts)
         folded = [part.lower() for part in path.parts]
-        if holds_value or path in self.sources:
+        if path in self.with_values or (is_file(on_host) and self._holds_a_value(folder, parts[-1])):
             return "holds a real value"
         if ".git" in folded and _steers_git(folded[folded.index(".git") + 1 :]):
             return "tells git what to run"
-        if status and stat.S_ISDIR(status.st_mode):
+        if on_host == FOLDER:
             return "is a folder"
-        if status and self.started_ns and status.st_ctime_ns > self.started_ns:
-            return "changed on the host meanwhile"
-        return None
+        if on_host is None and self._would_hide_a_packed_ref(parts):
+            return "is a ref that the host has packed"
+        return self.baseline.objection(parts, on_host)
 
-    def _examine(self, folder: int, name: str, status: os.stat_result | None) -> tuple[str | None, bool]:
-        """A host file's digest, and whether it holds a real value."""
-        if not status or not stat.S_ISREG(status.st_mode):
-            return None, False
-        digest, scrubber = hashlib.sha256(), StreamScrubber(self.redactor, keep_length=True)
-        with _open(folder, name, "rb") as file:
-            for chunk in iter(partial(file.read, CHUNK_BYTES), b""):
-                digest.update(chunk)
-                scrubber.feed(chunk)
-        scrubber.feed(b"", ends_message=True)
-        return digest.hexdigest(), scrubber.count > 0
+    def _holds_a_value(self, folder: int, name: str) -> bool:
+        if not (self.redactor and self.redactor.has_values):
+            return False
+        with open_in(folder, name, "rb") as file:
+            return bool(self.redactor.secrets_in(iter(partial(file.read, CHUNK_BYTES), b"")))
+
+    def _would_hide_a_packed_ref(self, parts: Parts) -> bool:
+        """A ref's own file wins over packed-refs, so one that is new to the host can roll its branch back."""
+        if not (self.baseline.merges and ".git" in parts and "refs" in parts[(top := parts.index(".git")) :]):
+            return False
+        refs = parts.index("refs", top)
+        with suppress(FileNotFoundError), self._open_folder(parts[:refs], create=False) as folder:
+            if fingerprint_in(folder, "packed-refs") != self.baseline.get((*parts[:refs], "packed-refs")):
+                with open_in(folder, "packed-refs", "rb") as packed:
+                    return os.fsencode(f" {'/'.join(parts[refs:])}\n") in packed.read()
+        return False
 
     @contextmanager
-    def _open_folder(self, parts: tuple[str, ...]) -> Iterator[int]:
-        folder = os.open(self.folder, _FOLDER)
+    def _open_folder(self, parts: Parts, *, create: bool = True) -> Iterator[int]:
+        """Where the host has something else in a folder's place, the folder goes beside it."""
+        folder = os.open(self.folder, OPEN_FOLDER)
         try:
-            for part in parts:
-                with suppress(FileExistsError):
-                    os.mkdir(part, dir_fd=folder)
-                parent, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
+            for depth, part in enumerate(parts, 1):
+                for name in chain([part], _asides(part)):
+                    if not (status := status_in(folder, name)) or stat.S_ISDIR(status.st_mode):
+                        break
+                if create and depth == 1:
+                    self._announce(name)
+                if create and not status:
+                    os.mkdir(name, dir_fd=folder)
+                if create and name != part and parts[:depth] not in self._moved:
+                    self._moved.add(parts[:depth])
+                    path = self.folder.joinpath(*parts[:depth])
+                    self._note(f"{path} is not a folder, so the sandbox's folder is {name}")
+                parent, folder = folder, os.open(name, OPEN_FOLDER, dir_fd=folder)
                 os.close(parent)
             yield folder
         finally:
             os.close(folder)
 
-    def _spend(self, count: int, entries: int = 0) -> None:
-        self.most_bytes -= count
-        if self.most_bytes < 0 or entries > MOST_ENTRIES:
+    def _announce(self, top: str) -> None:
+        if top not in self._tops:
+            self.before_writing(self.folder / top)
+            self._tops.add(top)
+
+    def _check_room(self, size: int, entries: int = 0) -> None:
+        if size > self.most_bytes or entries > MOST_ENTRIES:
             raise WorkspaceError(f"the copy is over the disk budget or {MOST_ENTRIES} files: raise --disk")
 
     def _note(self, text: str) -> None:
-        if len(self.notes) <= _MOST_NOTES:
-            self.notes.append(text if len(self.notes) < _MOST_NOTES else "and more files like these")
+        if len(self._notes) < _MOST_NOTES:
+            self._notes.append(text)
+        else:
+            self._more_notes += 1
 
 
-class _Chunks(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
+def _asides(name: str) -> Iterator[str]:
+    stem = name if len(os.fsencode(name)) <= _STEM_BYTES else name[: _STEM_BYTES // 4]
+    return (f"{stem}{ASIDE}" + f".{number}" * (number > 1) for number in count(1))
 
-    def readable(self) -> bool:
-        return True
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(data), len(buffer))
-        buffer[:count], self._rest = data[:count], data[count:]
-        return count
+@contextmanager
+def _temporary(folder: int) -> Iterator[str]:
+    try:
+        yield (name := f".keyless-{os.urandom(8).hex()}")
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=folder)
+
+
+def _take_permissions(file: IO[bytes], in_sandbox: int, replaced: os.stat_result | None) -> None:
+    """Those of the file that it replaces, but for being a program. A new one is as private as it was inside."""
+    mode = os.fstat(file.fileno()).st_mode & (in_sandbox | 0o600)
+    if replaced and stat.S_ISREG(replaced.st_mode):
+        kept = replaced.st_mode & 0o666
+        mode = kept | (kept >> 2 & 0o111 if in_sandbox & 0o100 else 0)
+        with suppress(PermissionError):
+            os.fchown(file.fileno(), replaced.st_uid, replaced.st_gid)
+    os.fchmod(file.fileno(), mode & 0o777)
 
 
 def _steers_git(in_git: list[str]) -> bool:
     if in_git[:1] in (["refs"], ["logs"]):  # a branch may have any name
         return False
     return in_git in ([], ["modules"]) or "hooks" in in_git or in_git[-1] in _GIT_SETTINGS
-
-
-def _open(folder: int, name: str, mode: str, permissions: int = 0o666) -> IO[bytes]:
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, permissions, dir_fd=folder)
-
-    return open(name, mode, opener=opener)
-
-
-def _status(folder: int, name: str) -> os.stat_result | None:
-    with suppress(FileNotFoundError):
-        return os.stat(name, dir_fd=folder, follow_symlinks=False)
-    return None

@@ -79,7 +79,7 @@ secrets:
     to: [*files, *hub, *xet-tokens, *listing, *chat]
     capture:
       from: [*xet-tokens]
-      fields: [accessToken]
+      fields: [accessToken, x-xet-access-token]
       to:
         - host: cas-server.xethub.hf.co:443
           methods: [GET]

@@ -1,0 +1,126 @@
+"""How the orchestrator holds a session. Only data, streams and sockets cross it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from keyless_gateway import server
+from keyless_gateway.audit.chain import signing_key
+from keyless_gateway.audit.writer import AuditLog
+from keyless_gateway.names import DEFAULT_POOL
+from keyless_gateway.network import Network, SystemNetwork
+from keyless_gateway.secrets.redactor import Redactor
+from keyless_gateway.secrets.vault import Vault
+from keyless_gateway.session import Session, about_policy
+from keyless_policies.decide import Judge
+from keyless_policies.model import Policy
+from keyless_policies.proxies import Proxies
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Where a session's audit log goes."""
+
+    path: Path
+    keys: Path  # the folder of the signing key
+    most_bytes: int
+    sandbox: str  # its name in each row
+    about: Mapping[str, object]  # for the first record
+
+
+class LogStatus(NamedTuple):
+    path: Path
+    failures: int  # records that could not be written
+    is_full: bool
+
+
+class SessionHandle:
+    """One sandbox's gateway. It serves nothing until it has a log, and `close` seals that."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def policy(self) -> Policy:
+        return self._session.snapshot.policy
+
+    @property
+    def authority_pem(self) -> bytes:
+        return self._session.authority.pem
+
+    @property
+    def redactor(self) -> Redactor:
+        return self._session.vault.redactor
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """By variable, also of secrets that have left the policy."""
+        return self._session.vault.placeholders()
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The placeholders that a sandbox under the current policy has in its environment."""
+        return self._session.vault.placeholders(in_force=True)
+
+    @property
+    def log(self) -> LogStatus:
+        log = self._session.log
+        return LogStatus(log.path, log.failures, log.is_full)
+
+    @property
+    def last_active(self) -> float:
+        """On trio's clock. It is now, while a request is open."""
+        return trio.current_time() if self._session.passages else self._session.last_active
+
+    def start_log(self, recording: Recording) -> None:
+        about = {**recording.about, **about_policy(self.policy)}
+        log = AuditLog(recording.path, about, signing_key(recording.keys), recording.most_bytes)
+        self._session.record_to(log, recording.sandbox)
+
+    def note(self, event: str, **details: object) -> None:
+        """Records something that is not traffic. Raises AuditError."""
+        self._session.log.note(event, **details)
+
+    async def set_policy(self, policy: Policy, environ: Mapping[str, str], phase: str | None = None) -> None:
+        """It applies to what is already open too. If a secret cannot be read, the old policy stays."""
+        await self._session.set_policy(policy, environ, phase)
+
+    async def serve(self, wire: server.Wire) -> None:
+        """Runs until cancelled."""
+        await server.serve(wire, self._session)
+
+    async def serve_proxy(self, listener: trio.socket.SocketType, token: str) -> None:
+        """As an explicit proxy, for clients that have the token. Runs until cancelled."""
+        from keyless_gateway.proxy import serve_proxy  # see load_protocols
+
+        await serve_proxy(listener, self._session, token)
+
+    def close(self) -> None:
+        self._session.log.close()
+
+
+async def open_session(
+    policy: Policy,
+    environ: Mapping[str, str],
+    *,
+    host_variables: Mapping[str, str],
+    phase: str = "main",
+    placeholders: Mapping[str, str] | None = None,
+    address_pool: IPv4Network = DEFAULT_POOL,
+    network: Network | None = None,
+) -> SessionHandle:
+    """Secrets are read from `environ`, and a company's proxy from `host_variables`. Raises SecretError."""
+    session = Session(Vault(placeholders), network or SystemNetwork(), address_pool, host_variables)
+    await session.set_policy(policy, environ, phase)
+    return SessionHandle(session)
+
+
+async def read_redactor(policy: Policy, environ: Mapping[str, str]) -> tuple[Redactor, list[str]]:
+    """For where there is no sandbox. It knows the secrets that can be read, and the list says why not the others."""
+    found, problems = await (vault := Vault()).read(policy, environ)
+    vault.install(Judge(policy), Proxies(), found, environ)
+    return vault.redactor, problems

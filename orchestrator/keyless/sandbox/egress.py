@@ -1,0 +1,95 @@
+"""Sets up a run's gateway session, and keeps its policy current. Sandboxes and `keyless gateway` share this."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import trio
+
+from keyless import runs
+from keyless.registries import Resolved
+from keyless.sandbox.background import open_background
+from keyless.sandbox.plan import Plan
+from keyless.sandbox.reloading import reload_when_saved
+from keyless.workspaces import acceptance
+from keyless_gateway import SessionHandle, open_session
+from keyless_policies.model import Policy
+
+type Resolver = Callable[[Policy], Awaitable[Resolved]]
+
+
+@dataclass
+class Egress:
+    plan: Plan
+    session: SessionHandle
+    asked_policy: Policy  # the one in force has its registries' rules too, and may have lost a `ttl`
+    resolved: Resolved
+    _writable: Sequence[Path]
+    _warn: Callable[[str], None]
+    run_id: str = ""
+    on_change: Callable[[Resolved], Awaitable[None]] | None = None  # given what was in force before
+    _changing: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
+    _resolve: Resolver | None = None
+
+    @classmethod
+    async def prepare(cls, plan: Plan, writable: Sequence[Path], warn: Callable[[str], None]) -> Self:
+        """Reads the secrets, so that all else can be searched for them. `writable` is what the sandbox can change."""
+        policy = acceptance.enforceable(plan.policy, plan.settings, writable, warn)
+        session = await open_session(
+            policy,
+            plan.secret_variables,
+            host_variables=os.environ,
+            phase=plan.phase,
+            placeholders=plan.placeholders,
+            address_pool=plan.settings.address_pool,
+        )
+        return cls(plan, session, plan.policy, Resolved(policy), writable, warn)
+
+    @asynccontextmanager
+    async def recording(self, resolve: Resolver, about: Mapping[str, object]) -> AsyncIterator[None]:
+        """Within this the run has a log, its session can serve, and saving its policy changes it."""
+        plan, session = self.plan, self.session
+        self._resolve, self.resolved = resolve, await resolve(session.policy)
+        if self.resolved.policy is not session.policy:
+            await session.set_policy(self.resolved.policy, plan.secret_variables)
+        self.run_id = runs.new_run_id()
+        name = self.run_id if plan.name is None else plan.name[:128]
+        session.start_log(runs.recording(plan.settings, self.run_id, plan.audit, name, about))
+        with closing(session):
+            runs.link_log(plan.settings, self.run_id, session.log.path)
+            async with open_background() as background:
+                background.start(
+                    reload_when_saved,
+                    lambda: self.asked_policy,
+                    self._replace,
+                    self._writable,
+                    session,
+                    self._warn,
+                )
+                yield
+
+    async def set_policy(self, policy: Policy, phase: str | None = None) -> None:
+        async with self._changing:
+            await self._apply(policy, phase)
+
+    async def _replace(self, earlier: Policy, saved: Policy) -> bool:
+        """A file that was saved must not undo a policy that a caller has set meanwhile."""
+        async with self._changing:
+            if is_still := self.asked_policy is earlier:
+                await self._apply(saved, None)
+            return is_still
+
+    async def _apply(self, policy: Policy, phase: str | None) -> None:
+        assert self._resolve
+        plan, session = self.plan, self.session
+        acceptance.refuse_writable_inputs(policy, self._writable, session.policy)
+        resolved = await self._resolve(
+            acceptance.enforceable(policy, plan.settings, self._writable, self._warn)
+        )
+        await session.set_policy(resolved.policy, plan.secret_variables, phase)
+        before, self.resolved, self.asked_policy = self.resolved, resolved, policy
+        if self.on_change:
+            await self.on_change(before)

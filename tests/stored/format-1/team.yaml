@@ -1,0 +1,1 @@
+secrets: {TEAM: {to: team.example.test, from: {env: TEAM_KEY}}}
