@@ -18,7 +18,7 @@ use: {use}
 # A host alone means ports 80 and 443. In paths, * is one segment and ** is any number.
 allow:
   # - example.com
-  # - {{host: api.github.com, methods: [GET], paths: ["/repos/acme/**"]}}
+  # - {{host: api.github.com, methods: [GET], paths: ["/repos/acme/*/issues/**"]}}
 
 # These win over everything else.
 deny:
