@@ -120,7 +120,7 @@ def derive(why: bool = False) -> str:
                 rest = any(p.startswith("rest-") for p in metadata.get("protocols", [metadata["protocol"]]))
                 routes = ["{method} {requestUri}".format(**operation["http"])] if rest else []
                 for signing_name in signing_names(loader, service, metadata):
-                    issuers.setdefault(signing_name, {}).setdefault(name, set()).update(routes)
+                    issuers.setdefault(signing_name.lower(), {}).setdefault(name, set()).update(routes)
     lines = (
         f'"{name}": {json.dumps(issuers[name], sort_keys=True, default=sorted)}' for name in sorted(issuers)
     )

@@ -150,8 +150,9 @@ class Passage:
 def _check_unchanged(sent: Grant, now: Grant) -> None:
     """What has left cannot be routed, read or checked in a new way."""
     host, watched = sent.request.host, dict(sent.watching)
-    if now.way.route != sent.way.route:
-        raise refusal(Reason.UPSTREAM_FAILED, f"The policy changed the route to {host}.")
+    may_send_more = sent.facts.is_upgrade and now.swappable("websocket")
+    if now.way != sent.way if may_send_more else now.way.route != sent.way.route:
+        raise refusal(Reason.UPSTREAM_FAILED, f"The policy changed how {host} is reached or trusted.")
     if now.decision.unread:
         raise refusal(
             Reason.NOT_ALLOWED, f"A rule about the bodies of requests to {host} came after this began."

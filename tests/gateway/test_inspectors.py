@@ -129,3 +129,34 @@ async def test_a_request_that_has_left_is_cut_by_a_rule_that_would_have_read_it(
     async with gateway({"allow": pki.HOST}) as bench:
         bench.handler = handler
         assert (await bench.get(method="POST", body=b'{"query": "{token}"}')).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("content_type", "reply", "expected"),
+    [
+        (
+            "application/json",
+            b'{"token": {"token": ["a"]}, "b": {"token": 12}}',
+            b'{"token": null, "b": {"token": null}}',
+        ),
+        ("text/plain", b' [{"token": "a"}]', b' [{"token": ""}]'),
+        ("text/plain", b'+ "token": "in a diff"', b'+ "token": "in a diff"'),
+    ],
+)
+async def test_a_withheld_field_is_blanked_whatever_its_kind_and_after_a_redirect(
+    content_type, reply, expected
+):
+    async with gateway({"allow": {"host": pki.HOST, "withhold": "token", "follow": "redirects"}}) as bench:
+        bench.replies_with(
+            b"HTTP/1.1 302 Found\r\nLocation: https://open.example.test/\r\nContent-Length: 0\r\n\r\n"
+        )
+        await bench.get()
+        head = f"HTTP/1.1 200 OK\r\nContent-Type: {content_type}\r\nContent-Length: {len(reply)}\r\n\r\n"
+        bench.replies_with(head.encode() + reply)
+        assert (await bench.get(host="open.example.test")).body == expected
+
+
+async def test_an_offered_rule_withholds_what_the_hosts_other_rules_do():
+    async with preset("github-read") as bench:
+        refused = await ask(bench, "api.github.com/user/starred")
+        assert refused.error.count("withhold: [temp_clone_token]") == 2

@@ -126,3 +126,28 @@ async def test_a_websocket_ends_when_a_secret_that_it_sent_is_unbound():
     async with gateway({"secrets": {"TOKEN": {"to": HOST, "in": "websocket"}}}) as bench:
         await (await test_websocket.connect(bench, talk)).send(TextMessage(bench.placeholder))
         assert (await bench.row())["failure"] == "not_allowed"
+
+
+async def test_a_websocket_that_can_carry_a_key_ends_with_the_authority_that_vouched_for_it():
+    async def talk(server):
+        await server.next()
+        await bench.change({**policy, "upstream": {"ca": None}})
+        await trio.sleep_forever()
+
+    async with gateway(policy := {"secrets": {"TOKEN": {"to": HOST, "in": "websocket"}}}) as bench:
+        await (await test_websocket.connect(bench, talk)).send(TextMessage("hello"))
+        assert (await bench.row())["failure"] == "upstream_failed"
+
+
+async def test_a_response_is_cut_if_a_field_to_capture_came_after_its_request():
+    def policy(*fields):
+        return {"secrets": {"TOKEN": {"to": HOST, "capture": {"fields": list(fields), "to": HOST}}}}
+
+    async def handler(peer):
+        await peer.next_request()
+        await bench.change(policy("access_token", "id_token"))
+        await peer.respond(b'{"id_token": "made-up-issued-token"}')
+
+    async with gateway(policy("access_token")) as bench:
+        bench.handler = handler
+        assert (await bench.get(headers=bench.bearer, method="POST")).reason == "unscrubbable"

@@ -10,7 +10,7 @@ import trio
 from hypothesis import assume, given, settings, strategies as st
 
 from keyless_gateway import Facts, Sighting, admit, open_session
-from keyless_gateway.scrub.needle import Needle, resized
+from keyless_gateway.scrub.needle import Needle, ShortNeedle, resized
 from keyless_gateway.scrub.scrubber import Scrubber, StreamScrubber
 from keyless_gateway.secrets import escapes
 from keyless_gateway.secrets.placeholders import make_placeholder
@@ -172,3 +172,19 @@ def test_a_stall_does_not_show_which_symbols_a_key_has():
         StreamScrubber(scrubber_for("", f"made-up{each}key-0123")[0], keep_length=False) for each in "!#@"
     ]
     assert {stream.feed(b"a guess!") for stream in streams} == {b"a "}
+
+
+@settings(max_examples=100)
+@given(keys((TOKEN + "?>~" * 9,)), st.binary(max_size=5), st.binary(max_size=5), st.sampled_from(range(3)))
+def test_base64_is_scrubbed_when_its_signs_are_escaped(key, before, after, form):
+    plus, slash = [(b"%2B", b"%2f"), (b"\\u002B", b"\\/"), (b"&#43;", b"&#x2F;")][form]
+    scrubber, placeholder = scrubber_for(*key)
+    data = base64.b64encode(before + key[1].encode() + after).replace(b"+", plus).replace(b"/", slash)
+    (clean,) = at_every_split(scrubber, data)
+    assert base64.b64decode(clean.replace(plus, b"+").replace(slash, b"/")) == before + placeholder + after
+
+
+def test_a_plain_word_counts_only_where_a_password_would_stand():
+    scrubber = Scrubber([ShortNeedle(b"postgres", b"PLACEHLD", ["PGPASSWORD"], "PGPASSWORD")])
+    text = b"postgres/init.sql image: postgres PGPASSWORD=%b postgres://postgres:%b@db"
+    assert scrubber.scrub(text % (b"postgres", b"postgres"))[0] == text % (b"PLACEHLD", b"PLACEHLD")

@@ -3,13 +3,14 @@ import hmac
 import json
 from contextlib import suppress
 from functools import reduce
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import botocore.session
 import pytest
 from hypothesis import given, strategies as st
 
-from keyless_gateway import Refusal, SecretError, open_session
+from keyless_gateway import Refusal, SecretError, inspectors, open_session
 from keyless_gateway.secrets.sigv4 import Chunks, Signer
 from keyless_gateway.secrets.vault import _signer
 from keyless_policies.load import load_policy
@@ -280,3 +281,22 @@ async def test_a_secret_that_stops_signing_gives_none_of_its_old_values_away():
         )
         await bench.get(headers={"Authorization": f"{old} {placeholders(bench)['AWS']}"})
         assert bench.requests[0].headers["authorization"] == f"{old} another-made-up-value"
+
+
+async def test_every_listed_call_is_refused():
+    listed = Path(inspectors.__file__).with_name("aws_issuers.json").read_text()
+    async with gateway(POLICY, environ=REAL) as bench:
+        for service, operations in json.loads(listed).items():
+            target = {"X-Amz-Target": f"Service.{min(operations)}"}
+            headers = signed(placeholders(bench), "POST", f"https://{HOST}/", target, b"", service)
+            assert (service, (await bench.get("/", headers, method="POST")).reason) == (
+                service,
+                "issues_credentials",
+            )
+
+
+@pytest.mark.parametrize("body", [b"a=1&" * 10_001, b"Action=a&" * 101], ids=["fields", "actions"])
+async def test_a_form_that_would_take_long_to_read_is_refused(body):
+    async with gateway(POLICY, environ=REAL) as bench:
+        headers = signed(placeholders(bench), "POST", f"https://{HOST}/", {}, body, "sts")
+        assert (await bench.get("/", headers, method="POST", body=body)).reason == "bad_request"

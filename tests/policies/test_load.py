@@ -204,3 +204,13 @@ def test_a_policy_sent_to_another_process_is_the_same_policy():
     )
     assert transfer.same_rules(policy, transfer.from_data(json.loads(json.dumps(transfer.to_data(policy)))))
     assert not transfer.same_rules(policy, load_policy({"use": ["github", "pip"], "secrets": secrets}))
+
+
+def test_the_top_file_can_bind_a_presets_secret_further(load):
+    secret = load("use: anthropic\nsecrets: {ANTHROPIC_API_KEY: {also_to: b.test, beside: me}}").secrets
+    assert (secret["ANTHROPIC_API_KEY"].to[-1].host.text, secret["ANTHROPIC_API_KEY"].beside) == (
+        "b.test",
+        {"me"},
+    )
+    with pytest.raises(PolicyError, match="put these under `to`"):
+        load("secrets: {K: {to: a.test, also_to: b.test}}")

@@ -53,6 +53,8 @@ def advised(snapshot: Snapshot, request: Request, facts: Facts, refused: Decisio
             fix = f"pass --allow {host}, or add {json.dumps(host)} under `allow`"
         case _:
             fix = ", and ".join(f"add {rule} under `{key}`" for key, rule in advice)
+    if any(name for name, _ in additions):
+        fix += ". Check first that it returns no other credential"
     return replace(refused, message=f"{refused.message} To allow it, {fix}.", advice=advice)
 
 
@@ -66,13 +68,15 @@ def _shapes(snapshot: Snapshot, request: Request, facts: Facts) -> Iterator[dict
         }
         return
     rules = snapshot.judge.rules_for(request.host, request.port)
-    if any(rule.methods or rule.paths for rule in (*rules.allow, *(rule for _, rule in rules.bindings))):
-        path, narrow = as_sent(request.path), {"host": host, "methods": [request.method, *facts.overrides]}
+    others = [*rules.allow, *(rule for _, rule in rules.bindings)]
+    wide = {"host": host, "withhold": sorted({field for rule in others for field in rule.withhold})}
+    if any(rule.methods or rule.paths for rule in others):
+        path, narrow = as_sent(request.path), {**wide, "methods": [request.method, *facts.overrides]}
         yield {**narrow, "paths": [re.sub(r"\*+", "*", path)]}
         start = takewhile(_PLAIN_SEGMENT.fullmatch, path[:_PREFIX_CHARACTERS].split("/")[1:-1])
         yield {**narrow, "paths": ["/".join(["", *start, "**"])]}
         yield narrow
-    yield {"host": host}
+    yield wide
 
 
 def _additions(

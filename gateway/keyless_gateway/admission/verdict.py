@@ -124,6 +124,7 @@ def _by_rules(judge: Judge, request: Request, facts: Facts) -> tuple[Decision, L
                 source.rule,
                 private=link.private and source.private,
                 follow=frozenset({"redirects"}),
+                withheld=source.withheld,
             )
             return followed, link
     return decision, None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from keyless_gateway.admission.grants import Case
-from keyless_gateway.inspectors.seam import Inspector, Submission, pairs_in
+from keyless_gateway.inspectors.seam import Inspector, Submission, pairs_in, unreadable
 from keyless_gateway.secrets.sigv4 import Signature
 from keyless_policies.decide import Request
 from keyless_policies.readings import as_sent, readings_of
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from mitmproxy.http import Request as Head
 
 _PRESIGNED = re.compile(r"[?&](X-Amz-Credential|AWSAccessKeyId)=", re.IGNORECASE)
-_LAST_WORD = re.compile(r"([A-Za-z0-9]+)[^A-Za-z0-9]*(?:,|$)")
+_WORD = re.compile(r"[a-z0-9]+")
+_MOST_NAMES = 100
 
 
 def is_presigned(request: Request) -> bool:
@@ -53,7 +54,9 @@ class _AwsCalls(Inspector):
         named = [value for name, value in pairs if name.strip().lower() in ("action", "operation")]
         named += submission.head.headers.get_all("x-amz-target")
         named += [path for path in paths if "/operation/" in path]
-        words = {word.lower() for text in named for word in _LAST_WORD.findall(text[-1000:])}
+        if len(parts := ",".join(named).split(",", _MOST_NAMES)) > _MOST_NAMES:
+            raise unreadable(f"it names over {_MOST_NAMES} actions")
+        words = {word for part in parts for word in _WORD.findall(part[-1000:].lower())[-1:]}
         return frozenset(
             f"{service}:{operation}"
             for service in services

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import parse_qsl
 
@@ -114,10 +114,11 @@ class Inspector:
 
 def pairs_in(form: bytes) -> list[tuple[str, str]]:
     """Some servers split at a semicolon too."""
-    text = form.decode("latin-1")
-    return parse_qsl(text, keep_blank_values=True) + (
-        parse_qsl(text.replace(";", "&")) if ";" in text else []
-    )
+    text, parse = form.decode("latin-1"), partial(parse_qsl, max_num_fields=limits.FORM_FIELDS)
+    try:
+        return parse(text, keep_blank_values=True) + (parse(text.replace(";", "&")) if ";" in text else [])
+    except ValueError:
+        raise unreadable(f"it has over {limits.FORM_FIELDS} fields") from None
 
 
 def unreadable(why: str) -> Refusal:

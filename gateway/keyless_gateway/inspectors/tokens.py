@@ -85,13 +85,11 @@ class Capture:
 class _ResponseCapture(Capture):
     most_bytes = limits.TOKEN_RESPONSE_BYTES
 
-    def __init__(self, secrets: frozenset[str], reply: Reply) -> None:
+    def __init__(self, wanted: frozenset[str], reply: Reply) -> None:
         grant, owners = reply.grant, dict[str, str]()  # by field
-        for name in sorted(secrets):
-            source = grant.snapshot.secrets[name].source
-            assert isinstance(source, IssuedSource)
-            is_carried = source.parent in grant.carried or name in grant.carried
-            owners |= {field: name for field in source.fields if is_carried or field not in owners}
+        for name, field in sorted(each.split(" ", 1) for each in wanted):
+            if field not in owners or {name, name.removesuffix(".tokens")} & {*grant.carried}:
+                owners[field] = name
         super().__init__(owners, lambda field, token: reply.keep_token(grant, owners[field], token))
         self._head = reply.head
 
@@ -115,18 +113,23 @@ class _Tokens(Inspector):
     guards = True
 
     def wants_response(self, case: Case) -> frozenset[str]:
-        """The secrets whose tokens it may issue."""
+        """Each field, after the name of the secret whose token it may hold."""
         decision, secrets = case.decision, case.snapshot.policy.secrets
         names = (f"{parent}.tokens" for parent in (*decision.secrets, *decision.unsure_secrets))
-        return frozenset(name for name in names if name in secrets and _may_issue(name, case))
+        return frozenset(
+            f"{name} {field}"
+            for name in names
+            if name in secrets
+            and isinstance(source := secrets[name].source, IssuedSource)
+            and _may_issue(name, source, case)
+            for field in source.fields
+        )
 
     def rewriter(self, wanted: frozenset[str], reply: Reply) -> Rewriter:
         return _ResponseCapture(wanted, reply)
 
 
-def _may_issue(name: str, case: Case) -> bool:
-    source = case.snapshot.secrets[name].source
-    assert isinstance(source, IssuedSource)
+def _may_issue(name: str, source: IssuedSource, case: Case) -> bool:
     if source.issuers:
         methods = (case.request.method, *case.facts.overrides)
         return any(

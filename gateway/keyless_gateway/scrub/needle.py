@@ -10,7 +10,6 @@ from typing import NamedTuple
 from keyless_gateway import limits
 
 _BASE64 = (string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/").encode()
-_SEXTETS = {**{byte: index for index, byte in enumerate(_BASE64)}, ord("-"): 62, ord("_"): 63}
 _NEVER_ESCAPED = re.compile(rb"[A-Za-z0-9._-]*")
 _TOKEN_BYTES = _BASE64 + b"._~=%\\:-"
 # A stall shows which of these a value draws on, and no more of it.
@@ -20,6 +19,8 @@ _NAMED_ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _LONGEST_ESCAPE = len(r"\u0000")
 _ANCHOR_BYTES = 32
 _WORD_CHARACTER = re.compile(rb"[A-Za-z0-9]")
+_ORDINARY = re.compile(rb"[A-Z]?[a-z_-]+|[A-Z_-]+|[0-9]+")
+_USER_IN_A_URL = re.compile(rb"://[^/:@\s]*:\Z")
 
 
 class Found(NamedTuple):
@@ -34,14 +35,13 @@ class Shape(NamedTuple):
 
     alphabet: bytes
     openings: tuple[bytes, ...]
-    can_be_escaped: bool
     length: int
 
     def undecided_from(self, data: bytes) -> int:
         """The first position at which a form of such a value could begin and not yet have ended."""
         unescaped = 4 * self.length // 3 + 4  # in base64, with its edges
-        tail = data[-(_LONGEST_ESCAPE * self.length if self.can_be_escaped else unescaped) :]
-        if self.can_be_escaped and b"&" in tail:
+        tail = data[-_LONGEST_ESCAPE * unescaped :]
+        if b"&" in tail:
             tail = _ENTITY.sub(lambda entity: b"%" * len(entity[0]), tail)
         run = tail[len(tail.rstrip(self.alphabet)) :]
         if b"%" not in run and b"\\" not in run:
@@ -67,7 +67,6 @@ class Needle:
         self.shape = Shape(
             _TOKEN_BYTES + b"".join(each for each in _CHARACTER_CLASSES if not set(each).isdisjoint(value)),
             (public, *(_core(public, offset) for offset in range(3))) if self._starts_in_public else (),
-            plain != value,
             len(value),
         )
 
@@ -103,21 +102,26 @@ class Needle:
 
 
 class ShortNeedle(Needle):
-    """For files. A short value counts as a whole word, and a very short one only after one of its names."""
+    """For files. A short value counts as a whole word, and an ordinary one only where a password would stand."""
 
     def __init__(self, value: bytes, placeholder: bytes, labels: Sequence[str], secret: str) -> None:
         super().__init__(value, placeholder, secret=secret)
         self._label = None
-        if len(value) < limits.MIN_DISTINCT_SECRET_BYTES:
+        if len(value) < limits.MIN_DISTINCT_SECRET_BYTES or _ORDINARY.fullmatch(value):
             names = "|".join(map(re.escape, labels))
             self._label = re.compile(rf"""(?:{names})["']?[ \t]*[=:][ \t]*["']?\Z""".encode(), re.IGNORECASE)
             self.anchors = self.anchors[:1]
 
+    def stands_in(self, data: bytes) -> bool:
+        return bool(self._spans(data)) if self._label else super().stands_in(data)
+
     def _spans(self, data: bytes) -> list[tuple[int, int]]:
         def is_the_value(start: int, end: int) -> bool:
-            if self._label and not self._label.search(data, max(start - 200, 0), start):
+            before, after = data[max(start - 200, 0) : start], data[end : end + 1]
+            is_in_a_url = after == b"@" and _USER_IN_A_URL.search(before)
+            if self._label and not (is_in_a_url or self._label.search(before)):
                 return False
-            return not _WORD_CHARACTER.search(data[max(start - 1, 0) : start] + data[end : end + 1])
+            return not _WORD_CHARACTER.search(before[-1:] + after)
 
         return [span for span in super()._spans(data) if is_the_value(*span)]
 
@@ -135,7 +139,7 @@ class _Base64Form:
 
     def __init__(self, value: bytes, stand_in: bytes, offset: int, starts_in_public: bool) -> None:
         core = _core(value, offset)
-        self.pattern = re.compile(core.replace(b"+", b"[+-]").replace(b"/", b"[/_]"))
+        self.pattern = re.compile(re.sub(rb"[+/]", lambda sign: _PLUS if sign[0] == b"+" else _SLASH, core))
         self._core = _core(stand_in, offset)
         left_bits = 0 if starts_in_public else -8 * offset % 6
         right_bits = 8 * (offset + len(value)) % 6
@@ -143,15 +147,18 @@ class _Base64Form:
         self._right = (0x3F << (6 - right_bits) & 0x3F, stand_in[-1] << (6 - right_bits) & 0x3F)
 
     def replace(self, data: bytes, start: int, end: int) -> tuple[int, int, bytes]:
-        left = _mended(data[max(start - 1, 0) : start], *self._left)
-        right = _mended(data[end : end + 1], *self._right)
-        return start - len(left), end + len(right), left + self._core + right
+        left = re.search(_EDGE + rb"\Z", data[max(start - _LONGEST_ESCAPE, 0) : start])
+        before, first = _mended(left, *self._left)
+        after, last = _mended(re.match(_EDGE, data[end : end + _LONGEST_ESCAPE]), *self._right)
+        return start - before, end + after, first + self._core + last
 
 
-def _mended(edge: bytes, mask: int, bits: int) -> bytes:
-    if not (mask and edge and edge[0] in _SEXTETS):
-        return b""
-    return bytes([_BASE64[_SEXTETS[edge[0]] & ~mask | bits]])
+def _mended(edge: re.Match[bytes] | None, mask: int, bits: int) -> tuple[int, bytes]:
+    """The length of what is replaced, and its replacement."""
+    if not (mask and edge):
+        return 0, b""
+    sextet = 62 if edge[1] else 63 if edge[2] else _BASE64.index(edge[0])
+    return len(edge[0]), bytes([_BASE64[sextet & ~mask | bits]])
 
 
 def _core(value: bytes, offset: int) -> bytes:
@@ -178,6 +185,10 @@ def _spellings(character: str) -> bytes:
         *map(re.escape, (others.get(character, raw), raw)),
     ]
     return b"(?:" + b"|".join(dict.fromkeys(forms)) + b")"
+
+
+_PLUS, _SLASH = b"(?:%b|-)" % _spellings("+"), b"(?:%b|_)" % _spellings("/")
+_EDGE = b"(?:(%b)|(%b)|[A-Za-z0-9])" % (_PLUS, _SLASH)
 
 
 def _first_opening(run: bytes, opening: bytes) -> int:

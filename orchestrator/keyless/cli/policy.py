@@ -147,6 +147,8 @@ def explain(
         say(
             f"a rule also looks at its body ({', '.join(sorted(decision.unread))}), which is not counted here"
         )
+    if any(policy.secrets[name].signs for name in secrets):
+        say("once signed, it is refused if it is a call that issues credentials. That is not counted here")
     if policy.registries and not decision.allowed:
         say("package registries are found when a sandbox starts, and are not counted here")
     raise typer.Exit(0 if decision.allowed else NO)
