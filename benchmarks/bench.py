@@ -82,7 +82,7 @@ def times(folder, port, rounds):
     pairs = (
         ("keyless run", "docker run", 4),
         ("further sandbox", "docker run", 1.5),
-        ("library exec", "docker exec", 1),
+        *((name, "docker exec", 0.1) for name in ("library exec", "read_file", "write_file")),
     )
     return [
         target(f"{ours} to {theirs}", found[ours] / found[theirs], limit, at_least=False)

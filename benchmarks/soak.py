@@ -20,7 +20,7 @@ import pytest
 
 from benchmarks.unruly import unruly_upstream
 from keyless import KeylessError, Sandbox, SandboxLost
-from keyless.engines.clients import open_client
+from keyless.backends.docker.clients import open_client
 from keyless_gateway.audit.reader import read_rows
 from tests.support.cli import KEYLESS, keyless, with_small_disk
 from tests.support.own_engine import own_engine

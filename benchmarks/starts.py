@@ -36,6 +36,8 @@ def measure(image, box):
         "closing it": timed(further.close),
         "docker exec": timed(command("docker", "exec", f"keyless-{box.id}", "true")),
         "library exec": timed(lambda: box.exec(["true"])),
+        "write_file": timed(lambda: box.write_file("file", bytes(1000))),
+        "read_file": timed(lambda: box.read_file("file")),
     }
 
 

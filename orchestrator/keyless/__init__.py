@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from keyless.errors import (
+from keyless.spec.errors import (
     BuildError,
     DiskError,
     EngineError,

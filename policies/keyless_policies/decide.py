@@ -173,26 +173,26 @@ class Judge:
             return Decision("allow", Reason.ALLOWED_BY_SECRET, rule.origin)
         if policy.mode == "public":
             return Decision("allow", Reason.ALLOWED_BY_MODE, policy.mode_origin)
-        return self._as_guest(host) or deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
+        return self._asked_by_task(host) or deny(Reason.NOT_ALLOWED, f"No rule allows {host}.")
 
-    def _as_guest(self, host: str) -> Decision | None:
-        guest = self.policy.guest
-        origin = guest.public or next(
-            (rule.origin for rule in guest.hosts if rule.host.matches_host(host)), None
+    def _asked_by_task(self, host: str) -> Decision | None:
+        task_network = self.policy.task_network
+        origin = task_network.public or next(
+            (rule.origin for rule in task_network.hosts if rule.host.matches_host(host)), None
         )
         return Decision("allow", Reason.ALLOWED_BY_TASK, origin) if origin else None
 
     def decide_tunnel(self, host: str, port: int) -> Decision | None:
         """The verdict on a connection that is not read. None if it has to be HTTP."""
         policy, rules = self.policy, self.rules_for(host, port)
-        any_tcp = policy.guest.any_tcp and port not in WEB_PORTS and not rules.bindings
+        any_tcp = policy.task_network.any_tcp and port not in WEB_PORTS and not rules.bindings
         if policy.mode == "none" or not (rules.tunnels or any_tcp):
             return None
         request = Request(host, port, "", "")
         if rules.deny:  # even one with methods or paths, as nothing here could enforce those
             return _denied_by(rules.deny[0], request)
         if not rules.tunnels:
-            decision = Decision("allow", Reason.ALLOWED_BY_TASK, policy.guest.public, protocol="tcp")
+            decision = Decision("allow", Reason.ALLOWED_BY_TASK, policy.task_network.public, protocol="tcp")
         else:
             first, private = rules.tunnels[0], any(rule.opens_private for rule in rules.tunnels)
             limited = frozenset((rule, None) for rule in rules.tunnels if rule.limit)
@@ -274,7 +274,7 @@ class Judge:
                 limited=limited,
                 withheld=withheld,
             )
-        if asked := self._as_guest(request.host):
+        if asked := self._asked_by_task(request.host):
             return asked
         return deny(Reason.NOT_ALLOWED, f"No rule allows {request}.")
 

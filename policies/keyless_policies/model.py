@@ -206,7 +206,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Guest:
+class TaskNetwork:
     """What someone else's task asks to reach. It opens no private address, and no secret goes there on its word."""
 
     hosts: tuple[Rule, ...] = ()
@@ -222,7 +222,7 @@ class Policy:
     deny: tuple[Rule, ...] = ()
     secrets: Mapping[str, Secret] = field(default_factory=dict)
     upstream: Upstream = Upstream()
-    guest: Guest = Guest()
+    task_network: TaskNetwork = TaskNetwork()
     fixed_by: str | None = None  # set where the user's allow rules have no say: what does
     registries: tuple[Registry, ...] = ()
     sandbox: Mapping[str, Setting] = field(default_factory=dict)

@@ -7,13 +7,21 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import trio
+import trio.testing
 from mitmproxy.http import Headers, Request
 
-from keyless.errors import TaskError
+from keyless import KeylessError
+from keyless.backends.relay import RelayWire
+from keyless.guest.entries import read_entries
+from keyless.guest.process import GuestProcess
+from keyless.guest.program import trees
+from keyless.guest.program.framing import CLOSE, DATA, DATAGRAM, NOTE, OPEN, WINDOW, frame
+from keyless.spec.command import Capture as Output, Command
+from keyless.spec.errors import TaskError
 from keyless.trials.task import parse_config
-from keyless.wires.relay import RelayWire
-from keyless.wires.relay_program import DATA, OPEN, QUERY, WINDOW, frame, take_frames
 from keyless_gateway import dns, proxy
+from keyless_gateway.admission.heads import read_head
 from keyless_gateway.audit.reader import read_rows
 from keyless_gateway.audit.review import Review
 from keyless_gateway.audit.verify import verify
@@ -25,6 +33,7 @@ from keyless_gateway.secrets.sigv4 import Chunks, Signature, Signer
 from keyless_policies.editing import with_allowed
 from keyless_policies.errors import PolicyError
 from keyless_policies.load import load_policy
+from tests.support.guests import container_with
 from tests.support.logs import SIGNER
 
 _SIGNER = Signer(b"id", b"token", lambda text: b"0" * 64)
@@ -92,14 +101,40 @@ def grpc_messages(data):
 
 
 def relay_frames(data):
-    wire, buffer, frames = RelayWire(None), bytearray(), []
+    multiplexer = RelayWire().multiplexer
     with suppress(ValueError):
         for piece in _pieces(data):
-            buffer += piece
-            frames += take_frames(buffer)
-            wire.feed(piece)
-        assert b"".join(frame(*each) for each in frames) + buffer == data
-        assert all(len(stream._buffer) <= WINDOW for stream in wire.streams.values())
+            multiplexer.feed(piece)
+        assert data.endswith(multiplexer.unread)
+        assert all(0 <= channel._room <= WINDOW for channel in multiplexer.channels.values())
+
+
+def guest_frames(data):
+    async def behave(say):
+        for piece in filter(None, (data[: len(data) // 2], data[len(data) // 2 :])):
+            await say(piece)
+
+    async def call(work):
+        with trio.fail_after(300), suppress(KeylessError):
+            async with container_with(behave) as container:
+                await work(container)
+
+    for work in (
+        lambda container: GuestProcess(container, Command(["a"], timeout=1)).run(None, Output(9), Output(9)),
+        lambda container: container.guest.status("/a"),
+    ):
+        trio.run(call, work, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+def guest_tree(data):
+    with suppress(KeylessError):
+        assert sum(len(content.read()) for _, content in read_entries(iter(_pieces(data)))) <= len(data)
+
+
+def request_head(data):
+    fields = [line.partition(b":")[::2] for line in data.split(b"\n") if line.partition(b":")[0].isascii()]
+    sightings, _ = read_head(fields, data, lambda text: {b"PLACE": "K"} if b"PLACE" in text else {})
+    assert sightings or b"PLACE" not in data
 
 
 def policy_file(data):
@@ -138,7 +173,18 @@ SEEDS = {
     issued_tokens: [b'{"a": [{"t": "x"}], "t": "\\u0041"}', b"t=a%20b&c=d"],
     websocket_frames: [b"\x01\x01a\x89\x00\x80\x01b\x88\x04\x03\xe8ok", b"\xc1\x83\0\0\0\0J\x04\x00"],
     grpc_messages: [b"\0\0\0\0\1a\1\0\0\0\2\x1f\x8b"],
-    relay_frames: [frame(OPEN, 1, bytes(6)) + frame(DATA, 1, b"abc") + frame(QUERY, 0, bytes(9))],
+    relay_frames: [
+        frame(OPEN, 1, b'{"address": "", "port": 1}') + frame(DATA, 1, b"abc") + frame(DATAGRAM, 0, bytes(9))
+    ],
+    guest_frames: [
+        frame(NOTE, 1, b'{"pid": 7}')
+        + frame(DATA, 1, b"abc")
+        + frame(NOTE, 1, b'{"code": 0, "ended": true}')
+        + frame(CLOSE, 1),
+        frame(NOTE, 1, b'{"error": "ENOENT", "path": "/", "cause": "a"}') + frame(CLOSE, 1),
+    ],
+    guest_tree: [trees.Entry(trees.LINK, 0, 0, 0, "a/b").holding(b"c") * 2],
+    request_head: [b"authorization:Basic YTpQTEFDRQ==\nx-api-key:PLACE, sk-a1B2c3D4e5F6g7H8i9"],
     policy_file: [
         b"allow:\n  - {host: '*.a.test:8', paths: [/a/**], limit: {total: 1}}\ndeny: 10.0.0.0/8\n"
         b"secrets: {K: {to: &x [b.test], in: body}}\nsandbox: {memory: 1g, mount: 'a:/b:ro', timeout: 5m}\n"

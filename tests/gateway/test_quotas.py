@@ -5,7 +5,7 @@ import trio.testing
 from wsproto.events import TextMessage
 
 from keyless_gateway import limits
-from tests.gateway.test_websocket import connect
+from tests.gateway.http.test_websocket import connect
 from tests.support.bench import gateway
 from tests.support.pki import HOST, KEY
 

@@ -5,8 +5,8 @@ from itertools import count
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from keyless import runs
-from keyless.settings import configure
+from keyless.host import runs
+from keyless.spec.settings import configure
 from keyless_gateway import signing_key
 from keyless_gateway.audit.writer import AuditLog, now
 

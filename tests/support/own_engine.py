@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import docker
 import trio
 
 from keyless.images import base, recipes
-from keyless.settings import configure
+from keyless.spec.settings import configure
 from tests.support import toolbox
 from tests.support.pki import CA
 
@@ -94,9 +95,10 @@ def _processes_of(containers):
 
 def _lend_images(api):
     settings = configure().settings
-    sidecar = trio.run(toolbox.build, None, recipes.sidecar(settings), "docker")
+    sidecar = trio.run(toolbox.build, None, recipe := recipes.sidecar(settings), "docker")
+    under = trio.run(toolbox.build, None, replace(recipe, steps=recipe.steps[:-1]), "docker")
     with closing(docker.from_env()) as usual:
-        url, names = f"{usual.api.base_url}/images/get", [base.pin_of(settings.base_image), sidecar]
+        url, names = f"{usual.api.base_url}/images/get", [base.pin_of(settings.base_image), under, sidecar]
         with usual.api.get(url, params={"names": names}, stream=True) as archive:
             list(api.load_image(archive.iter_content(1024**2)))
     return sidecar

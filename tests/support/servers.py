@@ -8,7 +8,7 @@ from functools import cache
 import docker
 import trio
 
-from keyless.engines import watchdog
+from keyless.backends.docker import watchdog
 from tests.support import toolbox
 from tests.support.pki import CA
 from tests.support.waiting import eventually

@@ -1,18 +1,19 @@
 """The images that tests need from the network. `make test` builds them first, so that no test does."""
 
+import os
 import subprocess
 import tempfile
-from contextlib import closing
 
 import trio
 
-from keyless.engines.clients import open_client
-from keyless.engines.engine import Engine
+from keyless import backends
+from keyless.backends.docker.clients import open_client
+from keyless.host.progress import Progress
 from keyless.images import base, recipes
 from keyless.images.builder import Builder
-from keyless.images.progress import Progress
 from keyless.library.options import make_plan
-from keyless.settings import configure
+from keyless.spec.recipe import Recipe
+from keyless.spec.settings import configure
 from tests.support.matrix import BACKEND, IS_PODMAN
 
 AGENTS = ("claude-code", "codex", "gemini")
@@ -35,9 +36,9 @@ SERVERS = recipes.apt_step(
 
 async def build(step=CLIENTS, recipe=None, backend=BACKEND):
     settings = configure().settings
-    with closing(await Engine.connect(backend)) as engine:
-        recipe = recipe or recipes.Recipe(settings.base_image, (*recipes.DEFAULT, step))
-        return await Builder(engine, settings, Progress()).build(recipe)
+    async with backends.connect(settings, backend) as connected:
+        recipe = recipe or Recipe(settings.base_image, (*recipes.DEFAULT, step))
+        return await Builder(connected.images, settings, os.environ, Progress()).build(recipe)
 
 
 async def build_all():
@@ -46,14 +47,14 @@ async def build_all():
         *(make_plan(None, {"agent": name}) for name in AGENTS),
         make_plan(None, {"from": settings.base_image}),
     ]
-    wanted = [recipes.sidecar(settings), recipes.Recipe(settings.base_image, (*recipes.DEFAULT, CLIENTS))]
+    wanted = [recipes.sidecar(settings), Recipe(settings.base_image, (*recipes.DEFAULT, CLIENTS))]
     wanted += [recipes.for_sandbox(plan.settings, plan.agent) for plan in plans]
     await build(SERVERS, backend="docker")
-    with closing(await Engine.connect("docker")) as docker:
-        builder = Builder(docker, settings, Progress())
+    async with backends.connect(settings, "docker") as docker:
+        builder = Builder(docker.images, settings, os.environ, Progress())
         return [
             base.BOOTSTRAPPED_IMAGE,
-            *{stage.reference for recipe in wanted for stage in await builder.stages(recipe)},
+            *{layer.reference for recipe in wanted for layer in await builder.layers(recipe)},
         ]
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from keyless.errors import UsageError
-from keyless.hostfiles import write_whole
+from keyless.host.files import write_whole
 from keyless.library.options import make_plan
+from keyless.spec.errors import UsageError
 from keyless.workspaces import acceptance
 from keyless_policies.coverage import covers, displaced_by, overlap
 from keyless_policies.editing import RuleData, data_of, inline, with_allowed

@@ -9,8 +9,8 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from keyless.advice.replay import request_of
-from keyless.errors import UsageError
-from keyless.text import printable
+from keyless.host.text import printable
+from keyless.spec.errors import UsageError
 from keyless_gateway import Record, Row, read_records, rows
 from keyless_policies.addresses import Scope, scope_of
 from keyless_policies.decide import Judge

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from keyless.errors import EngineError, SandboxLost
-from keyless.text import say
+from keyless.host.text import say
+from keyless.spec.errors import EngineError, SandboxLost
 from keyless_policies.errors import KeylessError
 
 NO, BAD_INPUT, ENGINE_FAILED, KEYLESS_FAILED = 1, 2, 3, 125

@@ -1,20 +1,20 @@
 """`keyless doctor`."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import typer
 
+from keyless import backends
 from keyless.cli import flags
 from keyless.cli.console import NO, run_async
-from keyless.errors import EngineError
-from keyless.text import printable, size
+from keyless.host.text import printable, size
+from keyless.spec.errors import EngineError
 from keyless_policies.errors import KeylessError
 
 if TYPE_CHECKING:
-    from keyless.sandbox.plan import Plan
+    from keyless.spec.plan import Plan
 
 _LEAST_MEMORY = 1800 * 1024**2  # a machine given 2 GB reports a little less
 
@@ -53,21 +53,13 @@ async def _state(plan: "Plan") -> str:
 
 
 async def _engine(plan: "Plan") -> str:
-    from keyless.engines.engine import Engine
-
-    with closing(await Engine.connect(plan.settings.backend)) as engine:
-        kind = ("rootless " if engine.is_rootless else "") + ("Podman" if engine.is_podman else "Docker")
-        found = f"{kind} {engine.info['ServerVersion']} at {engine.address}"
-        if engine.info["Driver"] == "vfs":
-            found += ". Its storage driver is vfs, which copies the image at every start: switch to overlay"
-        return found
+    async with backends.connect(plan.settings) as backend:
+        return backend.describe()[0]
 
 
 async def _memory(plan: "Plan") -> str:
-    from keyless.engines.engine import Engine
-
-    with closing(await Engine.connect(plan.settings.backend)) as engine:
-        total = engine.info["MemTotal"]
+    async with backends.connect(plan.settings) as backend:
+        total = backend.describe()[1]
     if total < (needed := max(_LEAST_MEMORY, plan.settings.memory)):
         fix = "Give it more (Docker Desktop: Settings, Resources; Podman: `podman machine set --memory`)"
         lower = ", or lower --memory" if total >= _LEAST_MEMORY else ""
@@ -78,13 +70,12 @@ async def _memory(plan: "Plan") -> str:
 
 
 async def _images(plan: "Plan") -> str:
-    from keyless.engines.engine import Engine
+    from keyless.host.progress import Progress
     from keyless.images import recipes
     from keyless.images.builder import Builder
-    from keyless.images.progress import Progress
 
-    with closing(await Engine.connect(plan.settings.backend)) as engine:
-        builder = Builder(engine, plan.settings, Progress())
+    async with backends.connect(plan.settings) as backend:
+        builder = Builder(backend.images, plan.settings, plan.host_variables, Progress())
         return " and ".join(
             [await builder.build(recipe(plan.settings)) for recipe in (recipes.default, recipes.sidecar)]
         )
@@ -106,7 +97,7 @@ async def _wire(plan: "Plan") -> str:
 
 
 async def _limits(plan: "Plan") -> str:
-    from keyless.images.progress import Progress
+    from keyless.host.progress import Progress
     from keyless.sandbox.opening import open_sandbox
 
     settings = plan.settings

@@ -1,7 +1,6 @@
 """The options that describe a sandbox, and how they become a plan."""
 
 import inspect
-import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from keyless.sandbox.plan import Plan
+    from keyless.spec.plan import Plan
+    from keyless.spec.settings import Settings
 
 _ONE, _MANY = str | None, list[str] | None
 
@@ -57,10 +57,12 @@ OPTIONS = {
 Backend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="docker or podman.")]
 
 
-def choose(backend: str | None) -> None:
-    """For commands that have no sandbox, and so no plan to carry it."""
-    if backend:
-        os.environ["KEYLESS_BACKEND"] = backend
+def settings_with(backend: str | None) -> "Settings":
+    """For commands that have no sandbox, and so no plan."""
+    from keyless.spec.settings import configure
+    from keyless_policies.model import Setting
+
+    return configure(flags={"backend": Setting(backend, "--backend")} if backend else {}).settings
 
 
 def with_options[F: Callable[..., None]](names: Collection[str] = OPTIONS) -> Callable[[F], F]:

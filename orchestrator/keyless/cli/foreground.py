@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import trio
 
 from keyless.cli import report, stdio
-from keyless.hostfiles import allow_many_descriptors
-from keyless.images.progress import Progress
-from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Process
-from keyless.sandbox.plan import Plan
-from keyless.sandbox.target import Target
-from keyless.text import say
+from keyless.host.files import allow_many_descriptors
+from keyless.host.progress import Progress
+from keyless.host.text import say
+from keyless.sandbox.calls import SandboxCalls
+from keyless.spec.command import TIMEOUT_CODE, Command, Exit, Process
+from keyless.spec.plan import Plan
 from keyless_gateway import AuditError, ungrouped
 
 if TYPE_CHECKING:
@@ -62,11 +62,11 @@ async def forwarding_signals() -> AsyncIterator[Signals]:
 
 
 async def run_in_foreground(plan: Plan, quiet: bool) -> int:
-    from keyless.named.lasting import open_unnamed
+    from keyless.library.named.lasting import open_unnamed
 
     async def end_when_idle(sandbox: "LiveSandbox") -> None:
         await sandbox.until_idle_or_lost()
-        if not sandbox.machine.gone.is_set():
+        if not sandbox.container.gone.is_set():
             say(sandbox.why_stopping)
             signals.exit_code = TIMEOUT_CODE
             nursery.cancel_scope.cancel()
@@ -92,16 +92,16 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
     return signals.exit_code
 
 
-async def exec_in_foreground(target: Target, command: Command) -> int:
+async def exec_in_foreground(sandbox: SandboxCalls, command: Command) -> int:
     async with forwarding_signals() as signals:
-        await attach(target, command, signals)
+        await attach(sandbox, command, signals)
     return signals.exit_code
 
 
-async def attach(target: Target, command: Command, signals: Signals) -> Exit:
+async def attach(sandbox: SandboxCalls, command: Command, signals: Signals) -> Exit:
     size = stdio.terminal_size()
     env = {"TERM": "xterm-256color", **command.env} if size else command.env
-    signals.process = target.process(replace(command, argv=command.argv or SHELL, env=env, terminal=size))
+    signals.process = sandbox.process(replace(command, argv=command.argv or SHELL, env=env, terminal=size))
     ending = await stdio.connect(signals.process, raw=bool(size))
     signals.process, signals.exit_code = None, ending.code
     report.explain_ending(ending)

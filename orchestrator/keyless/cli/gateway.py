@@ -4,17 +4,16 @@ import json
 import shlex
 import signal
 import sys
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from keyless.cli import flags
 from keyless.cli.console import run_async
-from keyless.text import say
+from keyless.host.text import say
 
 if TYPE_CHECKING:
-    from keyless.sandbox.plan import Plan
+    from keyless.spec.plan import Plan
 
 _WARNING = (
     "this proxy confines nothing by itself. A program that ignores these variables has the whole network, "
@@ -35,16 +34,19 @@ def gateway(
 async def _serve(plan: "Plan", port: int, as_json: bool) -> None:
     import trio
 
-    from keyless import registries
+    from keyless.backends.local.backend import LocalBackend
+    from keyless.backends.local.proxy import open_proxy
+    from keyless.backends.seam import Image
     from keyless.cli import report
-    from keyless.hostfiles import allow_many_descriptors
+    from keyless.host.files import allow_many_descriptors
+    from keyless.host.progress import Progress
     from keyless.sandbox.egress import Egress
-    from keyless.wires.explicit import open_proxy
+    from keyless.sandbox.images import Images
     from keyless_gateway import ungrouped
 
     allow_many_descriptors()
     egress = await Egress.prepare(plan, [], say)
-    resolve = partial(registries.resolve, ask=registries.ask_the_host)
+    resolve = Images(LocalBackend(), plan, Progress(), Image("", "")).resolve
     with ungrouped(), trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with (
             egress.recording(resolve, {"command": ["keyless", "gateway"], "partial": True}),

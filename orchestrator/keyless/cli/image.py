@@ -1,24 +1,26 @@
 """`keyless image`."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from keyless import backends
 from keyless.cli import flags
 from keyless.cli.console import ENGINE_FAILED, Command, group, run_async
 from keyless.cli.table import print_columns
-from keyless.errors import BuildError
-from keyless.settings import configure
-from keyless.text import counted, printable, say, size
+from keyless.host.text import counted, printable, say, size
+from keyless.spec.errors import BuildError
+from keyless.spec.settings import Settings
 
 if TYPE_CHECKING:
-    from keyless.images.builder import Stage
-    from keyless.images.recipes import Recipe
-    from keyless.sandbox.plan import Plan
+    from keyless.backends.seam import Image
+    from keyless.images.builder import Layer
+    from keyless.spec.plan import Plan
+    from keyless.spec.recipe import Recipe
 
 app = group("Manage the images that sandboxes run. Each engine has its own.")
 
@@ -39,21 +41,21 @@ def build(
     **options: Any,
 ) -> None:
     """Build what is missing or stale. `run` builds what is missing by itself."""
-    flags.choose(backend)
+    settings = flags.settings_with(backend)
     from keyless.images import recipes
 
     plans = _plans(files or [], options)
-    own = {} if files or any(options.values()) else {"the sidecar": recipes.sidecar(configure().settings)}
-    results = run_async(lambda: _stages(plans, own, refresh=True, force=force, dry_run=dry_run))
+    own = {} if files or any(options.values()) else {"the sidecar": recipes.sidecar(settings)}
+    results = run_async(lambda: _layers(settings, plans, own, refresh=True, force=force, dry_run=dry_run))
     for name, result in results.items():
         if isinstance(result, BuildError):
             say(f"{name}: {result}")
         elif dry_run:
             print(printable(name))
-            for stage in result:
+            for layer in result:
                 print(
                     printable(
-                        f"  {stage.status:8}  {stage.title}" + (f" ({stage.note})" if stage.note else "")
+                        f"  {layer.status:8}  {layer.title}" + (f" ({layer.note})" if layer.note else "")
                     )
                 )
         else:
@@ -68,28 +70,27 @@ def ls(
     backend: flags.Backend = None,
 ) -> None:
     """List the images that keyless made."""
-    flags.choose(backend)
-    from keyless.engines.engine import Engine
+    settings = flags.settings_with(backend)
     from keyless.images import recipes, store
 
     if default:
-        (result,) = run_async(_stages, {}, {"default": recipes.default(configure().settings)}).values()
+        (result,) = run_async(_layers, settings, {}, {"default": recipes.default(settings)}).values()
         if isinstance(result, BuildError):
             raise result
         return print(result[-1].reference)
 
-    async def listed() -> list[store.Image]:
-        with closing(await Engine.connect(configure().settings.backend)) as engine:
-            return await store.list_images(engine)
+    async def listed() -> "list[tuple[Image, str]]":
+        async with backends.connect(settings) as connected:
+            return await store.list_images(connected.images)
 
     rows = [
         {
             "image": each.name[:40],
             "size": size(each.size),
             "built": f"{datetime.fromtimestamp(each.created):%Y-%m-%d %H:%M}",
-            "holds": each.title[:80],
+            "holds": title[:80],
         }
-        for each in run_async(listed)
+        for each, title in run_async(listed)
     ]
     print_columns(["image", "size", "built", "holds"], rows)
 
@@ -97,25 +98,23 @@ def ls(
 @app.command(cls=Command)
 def prune(files: Files = None, dry_run: DryRun = False, backend: flags.Backend = None) -> None:
     """Remove our images, except the default, those in use, and those that these files need."""
-    from keyless.engines.engine import Engine
     from keyless.images import recipes, store
 
-    flags.choose(backend)
-    settings = configure().settings
+    settings = flags.settings_with(backend)
     plans = _plans(files or [], {})
     own = {"the default": recipes.default(settings), "the sidecar": recipes.sidecar(settings)}
 
-    async def remove() -> list[store.Image]:
+    async def remove() -> "list[tuple[Image, str]]":
         kept = set()
-        for result in (await _stages(plans, own, dry_run=True)).values():
+        for result in (await _layers(settings, plans, own, dry_run=True)).values():
             if isinstance(result, BuildError):
                 raise result
-            kept |= {stage.reference for stage in result}
-        with closing(await Engine.connect(configure().settings.backend)) as engine:
-            return await store.prune(engine, kept, dry_run=dry_run)
+            kept |= {layer.reference for layer in result}
+        async with backends.connect(settings) as connected:
+            return await store.prune(connected.images, kept, dry_run=dry_run)
 
-    for image in (removed := run_async(remove)):
-        print(printable(f"{image.name}  {image.title}"))
+    for image, title in (removed := run_async(remove)):
+        print(printable(f"{image.name}  {title}"))
     say(f"{'would remove' if dry_run else 'removed'} {counted(len(removed), 'image')}")
 
 
@@ -145,15 +144,14 @@ async def _kept_from_builds(plans: Iterable["Plan"]) -> Callable[[Path], bool]:
     return private.kept_from_builds(known, say)
 
 
-async def _stages(
-    plans: Mapping[str, "Plan"], own: Mapping[str, "Recipe"], **how: bool
-) -> dict[str, "list[Stage] | BuildError"]:
+async def _layers(
+    settings: Settings, plans: Mapping[str, "Plan"], own: Mapping[str, "Recipe"], **how: bool
+) -> dict[str, "list[Layer] | BuildError"]:
     import trio
 
-    from keyless.engines.engine import Engine
+    from keyless.host.progress import Progress
     from keyless.images import recipes
     from keyless.images.builder import Builder
-    from keyless.images.progress import Progress
     from keyless_gateway import ungrouped
 
     wanted = {name: recipes.for_sandbox(plan.settings, plan.agent) for name, plan in plans.items()} | dict(
@@ -165,15 +163,15 @@ async def _stages(
     async def one(name: str) -> None:
         async with slots:
             try:
-                results[name] = await builder.stages(wanted[name])
+                results[name] = await builder.layers(wanted[name])
             except BuildError as error:
                 results[name] = error
 
-    results: dict[str, list[Stage] | BuildError] = {name: [] for name in wanted}
+    results: dict[str, list[Layer] | BuildError] = {name: [] for name in wanted}
     slots = trio.CapacityLimiter(_AT_ONCE)
-    with closing(await Engine.connect(configure().settings.backend)) as engine, ungrouped():
-        builder = Builder(engine, configure().settings, Progress(), is_private=is_private, **how)  # type: ignore[arg-type]
-        async with trio.open_nursery() as nursery:
+    with ungrouped():
+        async with backends.connect(settings) as backend, trio.open_nursery() as nursery:
+            builder = Builder(backend.images, settings, os.environ, Progress(), is_private=is_private, **how)  # type: ignore[arg-type]
             for name in wanted:
                 nursery.start_soon(one, name)
     return results

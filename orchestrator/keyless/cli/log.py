@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from keyless import runs
 from keyless.cli.console import NO, Command, JsonFlag, group
 from keyless.cli.table import print_columns, print_csv, print_table
-from keyless.errors import UsageError
-from keyless.settings import configure
-from keyless.text import counted, printable, say, size
+from keyless.host import runs
+from keyless.host.text import counted, printable, say, size
+from keyless.spec.errors import UsageError
+from keyless.spec.settings import configure
 from keyless_gateway import (
     AuditError,
     Filter,

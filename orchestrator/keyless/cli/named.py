@@ -3,27 +3,28 @@
 import json
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from keyless import backends
 from keyless.cli import flags
 from keyless.cli.console import NO, JsonFlag, run_async
 from keyless.cli.run import Words
 from keyless.cli.table import print_columns
-from keyless.errors import SandboxLost, UsageError, WorkspaceError
-from keyless.hostfiles import try_lock
-from keyless.named.records import Place
-from keyless.settings import Settings, configure
-from keyless.text import counted, printable, say
+from keyless.host.files import try_lock
+from keyless.host.text import counted, printable, say
+from keyless.library.named.records import Place
+from keyless.spec.errors import SandboxLost, UsageError, WorkspaceError
+from keyless.spec.settings import Settings, configure
 from keyless_policies.model import Setting
 
 if TYPE_CHECKING:
-    from keyless.images.progress import Progress
-    from keyless.named.remote import Remote
+    from keyless.host.progress import Progress
+    from keyless.library.named.remote import RemoteSandbox
 
 
 def _complete_name(start: str) -> list[str]:
@@ -39,7 +40,7 @@ Names = Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=_c
 def up(name: Name, **options: Any) -> None:
     """Start a sandbox that stays. Its /workspace is kept when it stops."""
     plan = replace(flags.plan_from(options), name=name)
-    from keyless.named import detached
+    from keyless.library.named import detached
 
     detached.start(plan, quiet=bool(options["quiet"]))
     if not options["quiet"]:
@@ -60,13 +61,13 @@ def exec_(
 ) -> None:
     """Run a command in a named sandbox. Exit codes are those of `run`."""
     from keyless.cli.foreground import exec_in_foreground
-    from keyless.sandbox.command import Command
+    from keyless.spec.command import Command
 
     given = configure(
         flags={key: Setting(value, f"--{key}") for key, value in options.items() if value}
     ).settings
     env = given.env if options["env"] else {}
-    if (record := _known(name).read()) and record.backend == "unsafe-local":
+    if (record := _known(name).read()) and record.backend == backends.LOCAL:
         say(f"WARNING: {name} is not a sandbox, so this runs on your machine")
     wanted = Command(command or (), user, cwd, env, given.timeout if options["timeout"] else None)
 
@@ -98,12 +99,12 @@ def cp(
 
 def ps(as_json: JsonFlag = False) -> None:
     """List named sandboxes, running or stopped."""
-    from keyless.named.remote import Remote
+    from keyless.library.named.remote import RemoteSandbox
 
     rows = []
     for place in Place.all(configure().settings):
         if (record := place.read()) and not (record.unnamed and _is_in_use(place)):
-            about = run_async(Remote(place.socket).about) or {}
+            about = run_async(RemoteSandbox(place.socket).about) or {}
             facts = {name: about.get(name) for name in ("run", "started", "owner")}
             state, policy = ("running", about["policy"]["path"]) if about else ("stopped", None)
             rows.append(
@@ -117,7 +118,7 @@ def ps(as_json: JsonFlag = False) -> None:
 
 def stop(names: Names) -> None:
     """Stop named sandboxes, and keep their workspaces."""
-    from keyless.named import owner
+    from keyless.library.named import owner
 
     _end_each(names, owner.release)
 
@@ -127,13 +128,13 @@ def rm(
     force: Annotated[bool, typer.Option("-f", "--force", help="Do not copy its work out first.")] = False,
 ) -> None:
     """Stop named sandboxes, and delete their workspaces. One whose --copy-out fails is kept."""
-    from keyless.named import owner
+    from keyless.library.named import owner
 
     _end_each(names, partial(owner.destroy, force=force))
 
 
 def _end_each(names: list[str], end: Callable[[Place, Settings, "Progress"], Awaitable[None]]) -> None:
-    from keyless.images.progress import Progress
+    from keyless.host.progress import Progress
 
     failed = False
     for place in [_known(name) for name in dict.fromkeys(names)]:
@@ -149,14 +150,11 @@ def _end_each(names: list[str], end: Callable[[Place, Settings, "Progress"], Awa
 
 def gc(backend: flags.Backend = None) -> None:
     """Remove our containers whose owner has died. Workspaces are kept."""
-    from keyless.engines.engine import Engine
-    from keyless.engines.orphans import remove_orphans
 
     async def collect() -> list[str]:
-        with closing(await Engine.connect(configure().settings.backend)) as engine:
-            return await remove_orphans(engine)
+        async with backends.connect(flags.settings_with(backend)) as connected:
+            return await connected.remove_orphans()
 
-    flags.choose(backend)
     removed = run_async(collect)
     print(printable(" ".join([f"removed {counted(len(removed), 'container')}", *removed])))
 
@@ -172,10 +170,10 @@ def _known(name: str) -> Place:
     return place
 
 
-async def _running(name: str) -> "Remote":
-    from keyless.named.remote import Remote
+async def _running(name: str) -> "RemoteSandbox":
+    from keyless.library.named.remote import RemoteSandbox
 
-    remote = Remote((place := _known(name)).socket)
+    remote = RemoteSandbox((place := _known(name)).socket)
     about = await remote.about()
     _pass_on_messages(place)
     if not about:

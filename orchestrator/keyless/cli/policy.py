@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from keyless import runs
 from keyless.advice.allowing import add_rule
 from keyless.advice.learn import Learner
 from keyless.advice.replay import changed_verdicts
@@ -15,10 +14,11 @@ from keyless.advice.template import template
 from keyless.cli import flags
 from keyless.cli.console import NO, Command, group
 from keyless.cli.log import Run
-from keyless.errors import UsageError
+from keyless.host import runs
+from keyless.host.text import counted, printable, say
 from keyless.library.options import make_plan
-from keyless.settings import configure
-from keyless.text import counted, printable, say
+from keyless.spec.errors import UsageError
+from keyless.spec.settings import configure
 from keyless.workspaces import acceptance
 from keyless_gateway import Facts, Grant, Snapshot, admit, advised, read_rows
 from keyless_policies import editing

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from keyless.sandbox.command import Exit
-from keyless.text import counted, printable, say
+from keyless.host.text import counted, printable, say
+from keyless.spec.command import Exit
 from keyless_gateway import AuditError, Summary, read_rows
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from keyless.cli import flags
-from keyless.errors import UsageError
+from keyless.spec.errors import UsageError
 
 _PROMPT_CHARACTERS = 100_000  # Linux limits one argument to 128 KiB
 

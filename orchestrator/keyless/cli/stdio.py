@@ -10,8 +10,8 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import trio
 
-from keyless.errors import UsageError
-from keyless.sandbox.command import Exit, Process
+from keyless.spec.command import Exit, Process
+from keyless.spec.errors import UsageError
 
 _READ_BYTES = 256 * 1024
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import typer
 
-from keyless.text import printable, size
+from keyless.host.text import printable, size
 from keyless_gateway import FIELDS, Row
 
 _LINE = "{:<8}  {:<7}  {:>6}  {:>8}  {:>8}  {}"

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keyless import runs
 from keyless.cli import flags
 from keyless.cli.console import BAD_INPUT, ENGINE_FAILED, NO, JsonFlag, run_async
-from keyless.errors import UsageError
-from keyless.hostfiles import allow_many_descriptors, try_lock
-from keyless.text import counted, printable, say
+from keyless.host import runs
+from keyless.host.files import allow_many_descriptors, try_lock
+from keyless.host.text import counted, printable, say
+from keyless.spec.errors import UsageError
 
 if TYPE_CHECKING:
     from keyless.trials.batch import Batch
@@ -82,7 +82,7 @@ def trial(
     **options: Any,
 ) -> None:
     """Run evaluation tasks in Harbor's format. Exits with 0 if all pass, 1 if not, and 2 or 3 after errors."""
-    from keyless.images.progress import Progress
+    from keyless.host.progress import Progress
     from keyless.trials.batch import Batch
     from keyless.trials.task import find_tasks
     from keyless.trials.trial import Rules

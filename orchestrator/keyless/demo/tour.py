@@ -1,5 +1,6 @@
 """The demo's steps. Every line of output comes from a real sandbox, and each claim is checked."""
 
+import os
 import secrets
 import tempfile
 from collections.abc import AsyncIterator
@@ -9,18 +10,16 @@ from pathlib import Path
 
 import typer
 
-from keyless.cli.table import print_table
 from keyless.demo.api import HOST, serve_api
-from keyless.errors import EngineError
-from keyless.images.progress import Progress
-from keyless.sandbox.command import Capture, Command
+from keyless.host.progress import Progress
+from keyless.host.text import printable
 from keyless.sandbox.live import LiveSandbox
 from keyless.sandbox.opening import open_sandbox
-from keyless.sandbox.plan import Plan
-from keyless.settings import configure
-from keyless.text import printable
+from keyless.spec.command import Capture, Command
+from keyless.spec.errors import EngineError
+from keyless.spec.plan import Plan
+from keyless.spec.settings import configure
 from keyless_certs.authority import Authority
-from keyless_gateway import read_rows
 from keyless_policies.load import load_policy
 
 _POLICY = """\
@@ -57,8 +56,9 @@ async def round_trip(plan: Plan) -> None:
             )
 
 
-async def tour() -> None:
-    plan = Plan(load_policy(), configure(), command=["keyless", "demo"])
+async def tour() -> Path:
+    """Returns its log."""
+    plan = Plan(load_policy(), configure(), os.environ, command=["keyless", "demo"])
     async with _beside_an_api(plan) as (sandbox, text, key, seen):
         placeholder = sandbox.session.placeholders["DEMO_KEY"]
         _heading("A local API wants a key that was just made up. The policy binds it to that one host.")
@@ -74,7 +74,7 @@ async def tour() -> None:
         await _show(sandbox, "curl -sS https://other.example.test/", "not_allowed", key)
         await _show(sandbox, f"{_WITH_KEY} https://thief.example.test/", "secret_misdirected", key)
     _heading("5. All of it is on record: keyless log")
-    print_table(read_rows(sandbox.session.log.path))
+    return sandbox.session.log.path
 
 
 def _heading(text: str) -> None:

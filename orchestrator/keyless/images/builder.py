@@ -1,6 +1,6 @@
 """Builds a recipe one step at a time. A step's image is named for its parent and its exact inputs."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -8,23 +8,23 @@ from typing import Literal
 
 import trio
 
-from keyless.engines.engine import Engine
-from keyless.errors import BuildError
-from keyless.hostfiles import locked
-from keyless.images import base, failures, names, recipes
-from keyless.images.dockerfiles import Dockerfile
-from keyless.images.failures import BuildLog
-from keyless.images.names import image_id
-from keyless.images.progress import Progress
-from keyless.images.recipes import Recipe
-from keyless.images.steps import run_step
-from keyless.settings import Settings
+from keyless.backends import names
+from keyless.backends.buildlog import BuildLog, build_log
+from keyless.backends.seam import Build, ImageStore
+from keyless.host.files import locked
+from keyless.host.progress import Progress
+from keyless.images import base, hostnet, recipes
+from keyless.images.base import image_id
+from keyless.images.dockerfiles import BASE_ARGUMENT, Dockerfile
+from keyless.spec.errors import BuildError
+from keyless.spec.recipe import BuildStep, Recipe
+from keyless.spec.settings import Settings
 
 type Status = Literal["ready", "to build", "stale", "missing"]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Layer:
     title: str
     status: Status
     reference: str | None = None
@@ -34,8 +34,9 @@ class Stage:
 
 @dataclass
 class Builder:
-    engine: Engine
+    store: ImageStore
     settings: Settings
+    host_variables: Mapping[str, str]
     progress: Progress
     refresh: bool = False  # ask whether tags have moved, and follow them
     force: bool = False
@@ -47,91 +48,112 @@ class Builder:
 
     async def build(self, recipe: Recipe) -> str:
         """The image's name."""
-        return str((await self.stages(recipe))[-1].reference)
+        return str((await self.layers(recipe))[-1].reference)
 
-    async def stages(self, recipe: Recipe) -> list[Stage]:
+    async def layers(self, recipe: Recipe) -> list[Layer]:
         if isinstance(recipe.base, Path):
-            stages = await self._dockerfile(recipe.base)
+            layers = await self._dockerfile(recipe.base)
         else:
-            stages = [await self._base(recipe.base, pinned=bool(recipe.steps))]
+            layers = [await self._base(recipe.base, pinned=bool(recipe.steps))]
         for step in recipe.steps:
-            parents = [stages[-1]]
+            parents = [layers[-1]]
             if step is recipes.BASICS:
-                if await self._has_basics(stages[-1]):
+                if await self._has_basics(layers[-1]):
                     continue
                 parents.append(await self._default())
-            lender = parents[-1].id
-            make = partial(run_step, self.engine, step, str(parents[0].id), lender=lender)
-            stages.append(await self._stage(step.name, step.title, parents, step.script, make))
-        return stages
+            make = partial(self._run_step, step, str(parents[0].id), parents[-1].id)
+            inputs = [step.script, step.files] if step.files else step.script
+            layers.append(await self._layer(step.name, step.title, parents, inputs, make))
+        return layers
 
-    async def _default(self) -> Stage:
-        return (await self.stages(recipes.default(self.settings)))[-1]
+    async def _default(self) -> Layer:
+        return (await self.layers(recipes.default(self.settings)))[-1]
 
-    async def _has_basics(self, stage: Stage) -> bool:
-        about = stage.id and await self.engine.call(self.engine.api.inspect_image, stage.id)
-        return bool(about and ((about["Config"] or {}).get("Labels") or {}).get(names.BASICS_LABEL))
+    async def _has_basics(self, layer: Layer) -> bool:
+        image = await self.store.find(layer.id) if layer.id else None
+        return bool(image and image.labels.get(names.BASICS_LABEL))
 
-    async def _base(self, reference: str, *, pinned: bool = True) -> Stage:
-        engine, name = self.engine, base.pin_of(reference) if pinned else reference
-        if not self.refresh and (used := await image_id(engine, name)):
-            return Stage(reference, "ready", name, used)
+    async def _run_step(
+        self, step: BuildStep, parent: str, lender: str | None, reference: str, log: BuildLog
+    ) -> None:
+        labels, host = {names.TITLE_LABEL: step.title}, self.host_variables
+        if step in (recipes.BASICS, recipes.DEFAULT[-1]):
+            labels[names.BASICS_LABEL] = "yes"
+        build = self._build(reference, labels, hostnet.build_variables(host), log)
+        await self.store.run_step(build, step, parent, lender, hostnet.build_files(host))
+
+    def _build(
+        self, reference: str, labels: dict[str, str], variables: dict[str, str], log: BuildLog
+    ) -> Build:
+        needs_loopback = hostnet.needs_loopback(self.host_variables)
+        return Build(reference, labels, variables, needs_loopback, self.settings.build_memory, log)
+
+    async def _base(self, reference: str, *, pinned: bool = True) -> Layer:
+        store, name = self.store, base.pin_of(reference) if pinned else reference
+        if not self.refresh and (used := await image_id(store, name)):
+            return Layer(reference, "ready", name, used)
         async with locked(self.settings.state_folder("locks") / names.digest(reference)):
-            used = await image_id(engine, name) or await base.find_local(engine, reference)
+            used = await image_id(store, name) or await base.find_local(store, reference)
             moved = (
                 used
                 and self.refresh
                 and name not in self._done
-                and await base.has_moved(engine, reference, used, may_pull=pinned or not self.dry_run)
+                and await store.has_moved(reference, used, may_pull=pinned or not self.dry_run)
             )
             if self.dry_run:
                 status: Status = "stale" if moved else "ready" if used else "missing"
                 note = f"the tag has moved {moved}" if moved else "" if used else "to pull"
-                return Stage(reference, status, name, used, note)
+                return Layer(reference, status, name, used, note)
             if not used or moved == "in its registry":
-                await self._once(reference, partial(base.fetch, engine, reference, self.progress))
+                await self._once(reference, partial(base.fetch, store, reference, self.progress))
             if not used or moved:
-                used = await base.find_local(engine, reference)
+                used = await base.find_local(store, reference)
             if pinned:
-                await engine.call(engine.api.tag, used, *name.split(":"), force=True)
+                await store.tag(str(used), name)
             self._done.add(name)
-        return Stage(reference, "ready", name, used)
+        return Layer(reference, "ready", name, used)
 
-    async def _dockerfile(self, path: Path) -> list[Stage]:
+    async def _dockerfile(self, path: Path) -> list[Layer]:
         if self.dry_run and not path.exists():
-            return [Stage(str(path), "missing", note="there is no such file")]
+            return [Layer(str(path), "missing", note="there is no such file")]
         assert self.is_private
-        dockerfile = await trio.to_thread.run_sync(Dockerfile, path, self.is_private)
+        dockerfile = await trio.to_thread.run_sync(Dockerfile, self.store, path, self.is_private)
         bases = {position: await self._base(image) for position, image in dockerfile.bases().items()}
         default = [await self._default()] if dockerfile.wants_default else []
 
-        async def make(reference: str, *, memory: int, log: BuildLog) -> None:
-            pins = {position: str(stage.reference) for position, stage in bases.items()}
-            lent = default[0].reference if default else None
-            await dockerfile.build(
-                self.engine, reference, pins, lent, fresh=self.force, memory=memory, log=log
-            )
+        async def make(reference: str, log: BuildLog) -> None:
+            arguments = hostnet.dockerfile_arguments(self.host_variables)
+            arguments |= {BASE_ARGUMENT: str(default[0].reference)} if default else {}
+            log.hidden = hostnet.RUN_PREFIX
+            build = self._build(reference, {names.TITLE_LABEL: str(path)}, arguments, log)
+            pins = {position: str(layer.reference) for position, layer in bases.items()}
+            await dockerfile.build(build, pins, fresh=self.force)
 
         parents = [*bases.values(), *default]
-        return [*parents, await self._stage("dockerfile", str(path), parents, dockerfile.digest, make)]
+        return [*parents, await self._layer("dockerfile", str(path), parents, dockerfile.digest, make)]
 
-    async def _stage(
-        self, kind: str, title: str, parents: list[Stage], inputs: str, make: Callable[..., Awaitable[None]]
-    ) -> Stage:
-        engine = self.engine
+    async def _layer(
+        self,
+        kind: str,
+        title: str,
+        parents: list[Layer],
+        inputs: object,
+        make: Callable[[str, BuildLog], Awaitable[None]],
+    ) -> Layer:
+        store = self.store
         reference = names.reference(kind, [[parent.id for parent in parents], inputs])
 
         async def build() -> None:
             with (
-                self.progress.task(f"building {title}") as task,
-                failures.build_log(self.settings, reference, task) as log,
+                self.progress.activity(f"building {title}") as shown,
+                build_log(self.settings, reference, shown) as log,
             ):
-                await make(reference, memory=self.settings.build_memory, log=log)
+                await make(reference, log)
 
-        built = await image_id(engine, reference)
+        built = await image_id(store, reference)
         if self.dry_run:
             stale = any(parent.status != "ready" for parent in parents)
-            return Stage(
+            return Layer(
                 title,
                 "stale" if built and stale else "to build" if self.force or not built else "ready",
                 reference,
@@ -139,11 +161,11 @@ class Builder:
             )
         if self.force or not built:
             async with locked(self.settings.state_folder("locks") / names.digest(reference)):
-                if reference not in self._done and (self.force or not await image_id(engine, reference)):
+                if reference not in self._done and (self.force or not await image_id(store, reference)):
                     await self._once(reference, build)
                     self._done.add(reference)
-            built = await image_id(engine, reference)
-        return Stage(title, "ready", reference, built)
+            built = await image_id(store, reference)
+        return Layer(title, "ready", reference, built)
 
     async def _once(self, key: str, work: Callable[[], Awaitable[object]]) -> None:
         """What has failed for one recipe is not tried again for the next."""

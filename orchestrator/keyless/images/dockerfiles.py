@@ -6,18 +6,15 @@ import re
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import trio
-from docker.utils.build import exclude_paths
 
-from keyless.engines.engine import Engine, EngineRefusal
-from keyless.errors import BuildError
-from keyless.images import hostnet, names
-from keyless.images.failures import BuildLog
+from keyless.backends.seam import Build, ImageStore
+from keyless.images import hostnet
+from keyless.spec.errors import BuildError
 
 BASE_ARGUMENT = "KEYLESS_BASE"
 
@@ -31,6 +28,7 @@ _ARGUMENT = re.compile(r"""\s*ARG\s+(\w+)=["']?([^\s"']*)""", re.IGNORECASE)
 class Dockerfile:
     """Reading it blocks."""
 
+    store: ImageStore
     path: Path
     is_private: Callable[[Path], bool]
 
@@ -44,7 +42,7 @@ class Dockerfile:
         ignores = [self.path.with_name(f"{self.path.name}.dockerignore"), self._folder / ".dockerignore"]
         lines = next((_read(each) for each in ignores if each.exists()), "").splitlines()
         patterns = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
-        kept = sorted(exclude_paths(str(self._folder), patterns, self.path.name))
+        kept = self.store.context_of(self.path, patterns)
         self._files = [name for name in kept if not self.is_private(self._folder / name)]
         self.digest = self._digest()
 
@@ -70,56 +68,10 @@ class Dockerfile:
                 stages.add((match[3] or "").lower())
         return found
 
-    async def build(
-        self,
-        engine: Engine,
-        reference: str,
-        pins: Mapping[int, str],
-        default: str | None,
-        *,
-        fresh: bool,
-        memory: int,
-        log: BuildLog,
-    ) -> None:
-        step = str(self.path)
-
-        def build() -> None:
-            nonlocal step
-            with tempfile.TemporaryFile() as context, closing(engine.build_client()) as api:
-                self._pack(context, pins)
-                events = api.build(
-                    fileobj=context,
-                    custom_context=True,
-                    dockerfile=_REWRITTEN,
-                    tag=reference,
-                    buildargs={
-                        **hostnet.dockerfile_arguments(),
-                        **({BASE_ARGUMENT: default} if default else {}),
-                    },
-                    labels={names.TITLE_LABEL: str(self.path)},
-                    network_mode=hostnet.network_mode(engine),
-                    container_limits={"memory": memory, "memswap": memory} if memory else None,
-                    nocache=fresh,
-                    rm=True,
-                    forcerm=True,
-                    use_config_proxy=False,
-                    decode=True,
-                )
-                for event in events:
-                    trio.from_thread.check_cancelled()
-                    text = (event.get("stream") or event.get("error") or "").replace(hostnet.RUN_PREFIX, "")
-                    trio.from_thread.run_sync(log.write, text.encode())
-                    if re.match(r"step \d+/", text, re.IGNORECASE):
-                        step = f"{self.path} ({text.strip()[:200]})"
-                    if "error" in event:
-                        code = re.search(r"(?:code:|status) (\d+)\s*$", text)
-                        raise log.failure(step, int(code[1]) if code else None)
-
-        try:
-            await engine.call(build, abandon=True)
-        except EngineRefusal as error:
-            log.write(str(error).encode())
-            raise log.failure(step, None) from None
+    async def build(self, build: Build, pins: Mapping[int, str], *, fresh: bool) -> None:
+        with tempfile.TemporaryFile() as context:
+            await trio.to_thread.run_sync(self._pack, context, pins)
+            await self.store.build(build, context, _REWRITTEN, fresh=fresh)
 
     def _digest(self) -> str:
         digest = hashlib.sha256("".join(self._instructions).encode())

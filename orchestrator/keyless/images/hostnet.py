@@ -3,14 +3,14 @@
 import os
 import re
 import ssl
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import certifi
 
-from keyless import registries
-from keyless.engines.engine import Engine
+from keyless.host import registries
 from keyless_certs.trust import BUNDLE_VARIABLES
 
 FOLDER = "/keyless-build"
@@ -25,51 +25,43 @@ _VARIABLE_BYTES = 120_000  # Linux limits each to 128 KiB
 RUN_PREFIX = 'eval "$FTP_PROXY"; '
 
 
-def build_files() -> dict[str, bytes]:
+def build_files(host: Mapping[str, str]) -> dict[str, bytes]:
     return {
-        f"{FOLDER}/ca.pem": "".join(_roots()).encode(),
+        f"{FOLDER}/ca.pem": "".join(_roots(host)).encode(),
         f"{FOLDER}/apt.conf": _APT_CONFIG.format(FOLDER).encode(),
     }
 
 
-def build_variables(folder: str = FOLDER) -> dict[str, str]:
+def build_variables(host: Mapping[str, str]) -> dict[str, str]:
     return {
-        **_proxy_variables(),
-        **registries.client_variables("pip"),
-        **registries.client_variables("npm"),
-        **_trust_variables(folder),
+        **_proxy_variables(host),
+        **registries.client_variables("pip", host),
+        **registries.client_variables("npm", host),
+        **_trust_variables(FOLDER),
         "DEBIAN_FRONTEND": "noninteractive",
     }
 
 
-def dockerfile_arguments() -> dict[str, str]:
-    roots, folder = "".join(_roots())[: 2 * _VARIABLE_BYTES], "/dev/shm"
+def dockerfile_arguments(host: Mapping[str, str]) -> dict[str, str]:
+    roots, folder = "".join(_roots(host))[: 2 * _VARIABLE_BYTES], "/dev/shm"
     roots = roots[: roots.rfind("-----BEGIN")] if len(roots) == 2 * _VARIABLE_BYTES else roots
     exports = " ".join(f"{name}={value}" for name, value in _trust_variables(folder).items())
     script = (
         f"""printf %s '{roots[:_VARIABLE_BYTES]}'"$ftp_proxy" >{folder}/ca.pem; unset FTP_PROXY ftp_proxy; """
         f"printf %s '{_APT_CONFIG.format(folder)}' >{folder}/apt.conf; export {exports}"
     )
-    return {**_proxy_variables(), "FTP_PROXY": script, "ftp_proxy": roots[_VARIABLE_BYTES:]}
+    return {**_proxy_variables(host), "FTP_PROXY": script, "ftp_proxy": roots[_VARIABLE_BYTES:]}
 
 
-def network_mode(engine: Engine) -> str:
-    """Only the host's own network reaches a proxy on its loopback, or serves a rootless engine that has no tun."""
-    if engine.is_rootless and engine.is_local and not os.access("/dev/net/tun", os.W_OK):
-        return "host"
-    hosts = {
-        urlsplit(url if "//" in url else f"//{url}").hostname
-        for name, url in _proxy_variables().items()
-        if name.lower() != "no_proxy"
-    }
-    return "host" if hosts & {"localhost", "127.0.0.1", "::1"} else "" if engine.is_podman else "default"
+def needs_loopback(host: Mapping[str, str]) -> bool:
+    urls = [url for name, url in _proxy_variables(host).items() if name.lower() != "no_proxy"]
+    hosts = {urlsplit(url if "//" in url else f"//{url}").hostname for url in urls}
+    return bool(hosts & {"localhost", "127.0.0.1", "::1"})
 
 
-def _proxy_variables() -> dict[str, str]:
+def _proxy_variables(host: Mapping[str, str]) -> dict[str, str]:
     given = {
-        name.lower(): value
-        for name, value in os.environ.items()
-        if name.lower() in _PROXY_VARIABLES and value
+        name.lower(): value for name, value in host.items() if name.lower() in _PROXY_VARIABLES and value
     }
     return {spelling: value for name, value in given.items() for spelling in (name, name.upper())}
 
@@ -78,7 +70,7 @@ def _trust_variables(folder: str) -> dict[str, str]:
     return {**dict.fromkeys(_TRUST_VARIABLES, f"{folder}/ca.pem"), "APT_CONFIG": f"{folder}/apt.conf"}
 
 
-def _roots() -> list[str]:
+def _roots(host: Mapping[str, str]) -> list[str]:
     """Every certificate that the host's tools trust, with those that are not public first."""
 
     def read(path: str | None) -> list[str]:
@@ -87,6 +79,6 @@ def _roots() -> list[str]:
             return [found + "\n" for found in _CERTIFICATE.findall(text)]
         return []
 
-    paths = dict.fromkeys([ssl.get_default_verify_paths().cafile, *map(os.environ.get, _TRUST_VARIABLES)])
+    paths = dict.fromkeys([ssl.get_default_verify_paths().cafile, *map(host.get, _TRUST_VARIABLES)])
     public = read(certifi.where())
     return [*dict.fromkeys(each for path in paths for each in read(path) if each not in public), *public]

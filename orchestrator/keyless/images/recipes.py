@@ -1,12 +1,13 @@
 """What goes into the images that keyless builds."""
 
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 
-from keyless.agents.definitions import Agent
-from keyless.errors import UsageError
-from keyless.settings import Settings
+from keyless.guest import runtime
+from keyless.spec.agent import Agent
+from keyless.spec.errors import UsageError
+from keyless.spec.recipe import BuildStep, Recipe
+from keyless.spec.settings import Settings
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 # A mount's owner may stand in for the user, and is in its group.
@@ -20,32 +21,15 @@ find "$HOME" ! -type l ! -path "$HOME/.ssh*" ! -perm -g+rw -exec chmod g+rwX {{}
 """
 
 
-@dataclass(frozen=True)
-class Step:
-    """A shell script that runs as root on one image, and whose result is the next."""
-
-    name: str
-    title: str
-    script: str
-    borrowed: str | None = None  # a folder that is first copied in from the default image
-
-
-@dataclass(frozen=True)
-class Recipe:
-    base: str | Path  # an image, or a Dockerfile
-    steps: tuple[Step, ...] = ()
-
-
-def apt_step(name: str, title: str, script: str, borrowed: str | None = None) -> Step:
+def apt_step(name: str, title: str, script: str, borrowed: str | None = None) -> BuildStep:
     """A step whose script can call `apt_install`."""
-    return Step(name, title, _scripts("apt") + script, borrowed)
+    return BuildStep(name, title, _scripts("apt") + script, borrowed)
 
 
 def _scripts(*names: str) -> str:
     return "".join((_SCRIPTS / f"{name}.sh").read_text() for name in names)
 
 
-SIDECAR = (apt_step("sidecar", "the sidecar", _scripts("sidecar")),)
 DEFAULT = (
     apt_step("tools", "git, curl and Python", _scripts("tools", "user")),
     apt_step("node", "Node, npm and pnpm", _scripts("node")),
@@ -58,10 +42,16 @@ def default(settings: Settings) -> Recipe:
 
 
 def sidecar(settings: Settings) -> Recipe:
-    return Recipe(settings.base_image, SIDECAR)
+    """It also holds the guest's runtime."""
+    files = {
+        f"{runtime.FOLDER}/keyless_guest/{each.name}": each.read_text()
+        for each in runtime.PROGRAM.glob("*.py")
+    }
+    guest = BuildStep("guest", "the guest", _scripts("guest"), files=files)
+    return Recipe(settings.base_image, (apt_step("sidecar", "the sidecar", _scripts("sidecar")), guest))
 
 
-def agent_steps(agent: Agent | None) -> list[Step]:
+def agent_steps(agent: Agent | None) -> list[BuildStep]:
     return [_install("agent", agent.name, command) for command in agent.install] if agent else []
 
 
@@ -78,5 +68,5 @@ def for_sandbox(settings: Settings, agent: Agent | None) -> Recipe:
     return Recipe(settings.base or settings.base_image, (*start, *agent_steps(agent), *installs))
 
 
-def _install(name: str, title: str, command: str) -> Step:
-    return Step(name, title, _INSTALL.format(shlex.quote(command)))
+def _install(name: str, title: str, command: str) -> BuildStep:
+    return BuildStep(name, title, _INSTALL.format(shlex.quote(command)))

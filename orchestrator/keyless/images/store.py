@@ -1,57 +1,32 @@
 """Lists and removes the images that keyless made."""
 
-import re
 from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 
-from keyless.engines.engine import Engine, EngineRefusal
-from keyless.images import base, names
-
-
-@dataclass(frozen=True)
-class Image:
-    name: str
-    id: str
-    title: str
-    size: int
-    created: int
+from keyless.backends import names
+from keyless.backends.seam import Image, ImageStore
+from keyless.images import base
 
 
-async def list_images(engine: Engine) -> list[Image]:
-    """Newest first, so that each comes before those it was built on."""
-    found = []
-    for about in await engine.call(engine.api.images):
-        title = (about.get("Labels") or {}).get(names.TITLE_LABEL)
-        tags = [
-            re.sub(r"^(localhost|docker\.io)/", "", tag)
-            for tag in about.get("RepoTags") or ()
-            if tag != "<none>:<none>"
-        ]
-        ours = [tag for tag in tags if tag.startswith(names.PREFIX)]
-        others = ", ".join(tag for tag in tags if not tag.startswith(f"{names.PREFIX}pin:"))
-        for name in ours if tags or not title else [about["Id"]]:
-            is_pin = name.startswith(f"{names.PREFIX}pin:") or not title
+async def list_images(store: ImageStore) -> list[tuple[Image, str]]:
+    """Each with what it holds. Newest first, so that each comes before those it was built on."""
+    found, pin = [], f"{names.PREFIX}pin:"
+    for image in sorted(await store.all(), key=lambda image: -image.created):
+        title = image.labels.get(names.TITLE_LABEL)
+        ours = [tag for tag in image.tags if tag.startswith(names.PREFIX)]
+        others = ", ".join(tag for tag in image.tags if not tag.startswith(pin))
+        for name in ours if image.tags or not title else [image.id]:
             found.append(
-                Image(
-                    name,
-                    about["Id"],
-                    f"base {others}" if is_pin else str(title),
-                    about["Size"],
-                    about["Created"],
-                )
+                (replace(image, name=name), title if title and not name.startswith(pin) else f"base {others}")
             )
-    return sorted(found, key=lambda image: -image.created)
+    return found
 
 
-async def prune(engine: Engine, kept: Collection[str | None], *, dry_run: bool) -> list[Image]:
+async def prune(store: ImageStore, kept: Collection[str | None], *, dry_run: bool) -> list[tuple[Image, str]]:
     """Returns those removed. An image that a container uses stays."""
-    used = {container["ImageID"] for container in await engine.call(engine.api.containers, all=True)}
-    removed = []
-    for image in await list_images(engine):
-        if image.name not in {*kept, base.BOOTSTRAPPED_IMAGE} and image.id not in used:
-            with suppress(EngineRefusal):
-                if not dry_run:
-                    await engine.call(engine.api.remove_image, image.name)
-                removed.append(image)
-    return removed
+    used, kept = await store.in_use(), {*kept, base.BOOTSTRAPPED_IMAGE}
+    return [
+        (image, title)
+        for image, title in await list_images(store)
+        if image.name not in kept and image.id not in used and (dry_run or await store.remove(image.name))
+    ]

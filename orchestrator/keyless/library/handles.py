@@ -6,13 +6,13 @@ from typing import Any, Concatenate, Self
 
 from keyless.library import portal
 from keyless.library.operations import Operations, Output, Outputs
-from keyless.sandbox.command import Outcome
-from keyless.sandbox.target import Target
+from keyless.sandbox.calls import SandboxCalls
+from keyless.spec.command import Outcome
 
 
 class _Handle:
-    def __init__(self, target: Target | None = None) -> None:
-        self._operations = Operations(target)
+    def __init__(self, sandbox: SandboxCalls | None = None) -> None:
+        self._operations = Operations(sandbox)
 
 
 def _blocking[**P, T](
@@ -108,7 +108,7 @@ class SandboxHandle(_Handle):
     egress = _blocking(Operations.egress)
 
     def as_async(self) -> "AsyncSandboxHandle":
-        return AsyncSandboxHandle(self._operations.target)
+        return AsyncSandboxHandle(self._operations.sandbox)
 
 
 class AsyncSandboxHandle(_Handle):

@@ -8,15 +8,15 @@ from typing import Literal
 
 import trio
 
-from keyless.errors import UsageError
 from keyless.library.hosting import Hosted
 from keyless.library.options import PolicyLike, as_policy
-from keyless.sandbox.command import Capture, Command, Exit, Outcome, Sink, chunks_of, shell
-from keyless.sandbox.files import MAX_FILE_BYTES, too_large
-from keyless.sandbox.target import Target
+from keyless.sandbox.calls import SandboxCalls
+from keyless.spec.command import Capture, Command, Exit, Outcome, Sink, chunks_of, shell
+from keyless.spec.errors import UsageError, too_large
 from keyless_gateway import Row
 
 MAX_OUTPUT_BYTES = 16 * 1024**2
+MAX_FILE_BYTES = 256 * 1024**2
 
 type Place = str | os.PathLike[str]
 
@@ -37,8 +37,8 @@ class Output:
 
 
 class Operations:
-    def __init__(self, target: Target | None = None) -> None:
-        self.target = target
+    def __init__(self, sandbox: SandboxCalls | None = None) -> None:
+        self.sandbox = sandbox
 
     async def exec(
         self,
@@ -101,10 +101,10 @@ class Operations:
         """The audit rows so far."""
         return await self._started().egress()
 
-    def _started(self) -> Target:
-        if self.target is None:
+    def _started(self) -> SandboxCalls:
+        if self.sandbox is None:
             raise UsageError("the sandbox has not been started: use it in a `with` block, or call start()")
-        return self.target
+        return self.sandbox
 
     def _runner(
         self,

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from keyless.agents.definitions import BUILT_IN, load_agent
-from keyless.errors import UsageError
-from keyless.sandbox.plan import Plan
-from keyless.settings import configure
+from keyless.spec.errors import UsageError
+from keyless.spec.plan import Plan
+from keyless.spec.settings import configure
 from keyless_policies.load import load_policy, sandbox_section
 from keyless_policies.model import Flags, Policy, Setting
 from keyless_policies.yamlfile import read_file
@@ -97,4 +97,4 @@ def make_plan(
     ):  # it brings rules, as a used file does
         loaded = replace(loaded, inputs=(*loaded.inputs, agent.source))
     audit = audit and Path(audit).absolute()
-    return Plan(loaded, configuration, audit, agent=agent, phase=phase.lower(), environ=environ)
+    return Plan(loaded, configuration, os.environ, audit, agent=agent, phase=phase.lower(), environ=environ)

@@ -10,7 +10,7 @@ from functools import cache
 
 import trio
 
-from keyless.hostfiles import allow_many_descriptors
+from keyless.host.files import allow_many_descriptors
 
 _starting = threading.Lock()
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, Unpack
 
-from keyless.images.progress import Progress
+from keyless.host.progress import Progress
 from keyless.library import portal
 from keyless.library.handles import SandboxHandle
 from keyless.library.hosting import Hosted
+from keyless.library.named import owner
+from keyless.library.named.records import Place
+from keyless.library.named.remote import RemoteSandbox
 from keyless.library.options import Options, PolicyLike, make_plan
 from keyless.library.sandboxes import Sandbox
-from keyless.named import owner
-from keyless.named.records import Place
-from keyless.named.remote import Remote
 from keyless_policies.errors import KeylessError
 
 
@@ -46,7 +46,9 @@ class ContainerProvider:
 
     def acquire(self, id: str, policy: PolicyLike = None) -> SandboxHandle:
         plan = replace(make_plan(policy, self._options), name=id)
-        return SandboxHandle(portal.call(Hosted[Remote](partial(owner.acquire, plan, self._progress)).start))
+        return SandboxHandle(
+            portal.call(Hosted[RemoteSandbox](partial(owner.acquire, plan, self._progress)).start)
+        )
 
     def release(self, id: str) -> None:
         portal.call(partial(owner.release, Place.of(self._settings, id), self._settings, self._progress))

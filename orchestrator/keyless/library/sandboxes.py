@@ -4,15 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self, Unpack
 
-from keyless.errors import UsageError
-from keyless.images.progress import Progress
+from keyless.host.progress import Progress
 from keyless.library import portal
 from keyless.library.handles import AsyncSandboxHandle, SandboxHandle
 from keyless.library.hosting import Hosted
+from keyless.library.named.lasting import open_unnamed
 from keyless.library.operations import Operations
 from keyless.library.options import Options, PolicyLike, make_plan
-from keyless.named.lasting import open_unnamed
 from keyless.sandbox.live import LiveSandbox
+from keyless.spec.errors import UsageError
 
 
 class _Owned:
@@ -29,7 +29,7 @@ class _Owned:
         if self._hosted:
             raise UsageError("a sandbox starts only once: make a new one")
         self._hosted = Hosted(self._serve)
-        self._operations.target = sandbox = await self._hosted.start()
+        self._operations.sandbox = sandbox = await self._hosted.start()
         self.id, self.audit_log = sandbox.run_id, sandbox.session.log.path
 
     async def _close(self) -> None:

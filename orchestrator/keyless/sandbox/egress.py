@@ -1,6 +1,5 @@
 """Sets up a run's gateway session, and keeps its policy current. Sandboxes and `keyless gateway` share this."""
 
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
@@ -9,11 +8,11 @@ from typing import Self
 
 import trio
 
-from keyless import runs
-from keyless.registries import Resolved
-from keyless.sandbox.background import open_background
-from keyless.sandbox.plan import Plan
+from keyless.host import runs
+from keyless.host.background import open_background
+from keyless.host.registries import Resolved
 from keyless.sandbox.reloading import reload_when_saved
+from keyless.spec.plan import Plan
 from keyless.workspaces import acceptance
 from keyless_gateway import SessionHandle, open_session
 from keyless_policies.model import Policy
@@ -41,7 +40,7 @@ class Egress:
         session = await open_session(
             policy,
             plan.secret_variables,
-            host_variables=os.environ,
+            host_variables=plan.host_variables,
             phase=plan.phase,
             placeholders=plan.placeholders,
             address_pool=plan.settings.address_pool,

@@ -7,46 +7,43 @@ from dataclasses import replace
 
 import trio
 
-from keyless.engines import archives
-from keyless.errors import UsageError
-from keyless.images.progress import Progress
-from keyless.registries import Resolved
+from keyless.backends.seam import Image, Launch
+from keyless.guest.client import Guest
+from keyless.guest.container import Container
+from keyless.guest.process import GuestProcess
+from keyless.host.progress import Progress
+from keyless.host.registries import Resolved
 from keyless.sandbox import furnishing
-from keyless.sandbox.backend import Backend, Machine
-from keyless.sandbox.command import Command, Exit, Process, Sink
 from keyless.sandbox.egress import Egress
-from keyless.sandbox.files import Files
-from keyless.sandbox.plan import Plan
+from keyless.spec.command import CHUNK_BYTES, Command, Exit, Process, Sink
+from keyless.spec.errors import UsageError
+from keyless.spec.furniture import ROOT, UID
+from keyless.spec.plan import Plan
 from keyless.workspaces.copies import Copier
 from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.private import refuse_real_values
 from keyless_gateway import Row, read_rows
 from keyless_policies.model import Policy
-from keyless_policies.options import WORKSPACE
+
+
+def workdir_of(plan: Plan, image: Image) -> str:
+    return posixpath.join("/", plan.workdir or image.workdir or ("/" if image.name else "/app"))
 
 
 class LiveSandbox:
     def __init__(
-        self,
-        plan: Plan,
-        egress: Egress,
-        machine: Machine,
-        mounts: Mounts,
-        backend: Backend,
-        progress: Progress,
+        self, launch: Launch, egress: Egress, container: Container, mounts: Mounts, progress: Progress
     ) -> None:
-        self.run_id = egress.run_id
-        self.plan = plan
+        self.run_id, self.plan, self.image = launch.run_id, launch.plan, launch.image
+        self.workdir = workdir_of(self.plan, self.image)
         self.session = egress.session
-        self.machine = machine
+        self.container = container
         self.mounts = mounts
-        self.backend = backend
-        self._egress = egress
-        self._system_path = backend.env.get("PATH", furnishing.USUAL_PATH)
-        self.files = Files(self.process, self._system_path)
         self.why_stopping = "the sandbox has been stopped"
+        self._egress = egress
+        self._env = {"PATH": furnishing.USUAL_PATH, **self.image.env, **launch.furniture.env}
         self._progress = progress
-        self._copier = Copier(plan, self.session.redactor, machine, self.files, mounts.user)
+        self._copier = Copier(self.plan, self.session.redactor, container)
         self._busy = 0
         self._touched = trio.current_time()
         egress.on_change = self.refurnish
@@ -56,53 +53,62 @@ class LiveSandbox:
         return self._egress.asked_policy
 
     def process(self, command: Command) -> Process:
-        own_user, for_registries = str(self.mounts.user), self._egress.resolved.env
+        settings, user = self.plan.settings, self.mounts.user
         if not command.argv or any("\0" in word for word in (*command.argv, *command.env.values())):
             raise UsageError("a command needs a program, and its words cannot hold a NUL character")
         refuse_real_values(self.session.redactor, [*command.argv, command.cwd or ""], command.env)
-        env = {name: text for name, text in for_registries.items() if name not in self.plan.settings.env}
-        env |= self.session.variables
-        if command.user not in (None, own_user, own_user.split(":")[0], "sandbox"):
+        env = self._env | {
+            name: text for name, text in self._egress.resolved.env.items() if name not in settings.env
+        }
+        if command.user not in (None, str(user), str(user.uid), "sandbox"):
             # The sandbox's user can write to its home, so no one else may load programs or settings from it.
-            env |= {"HOME": "", "PATH": self._system_path}
-        cwd = posixpath.join(WORKSPACE, command.cwd or "")
+            env |= {"HOME": "", "PATH": self.image.env.get("PATH", furnishing.USUAL_PATH)}
+        env = {name: self.container.guest.locate(text) for name, text in env.items()}
         command = replace(
             command,
-            timeout=command.timeout or self.plan.settings.timeout,
-            user=command.user or str(self.mounts.user.uid),  # with a group named, engines give it no other
-            cwd=cwd,
-            env={**env, **command.env},
+            timeout=command.timeout or settings.timeout,
+            user=self._other(command.user),
+            cwd=self._whole(command.cwd or self.workdir),
+            env={**env, **self.container.env, **self.session.variables, **command.env},
         )
-        return _Watched(self.machine.process(command), self, command.keeps_awake)
+        return _Watched(GuestProcess(self.container, command), self, command.keeps_awake)
+
+    async def guest_of(self, user: str | None) -> Guest:
+        return await self.container.guest_of(self._other(user))
 
     async def read_file(self, path: str, user: str | None, limit: int) -> bytes:
-        return await self.files.read(path, user, limit)
+        with self.busy():
+            return await (await self.guest_of(user)).read(self._whole(path), limit)
 
     async def write_file(self, path: str, content: bytes, user: str | None) -> None:
-        await self.files.write(
-            path, await trio.to_thread.run_sync(self.session.redactor.content, content), user
-        )
+        redact = self.session.redactor.content
+        with self.busy():
+            is_small = len(content) <= CHUNK_BYTES
+            content = redact(content) if is_small else await trio.to_thread.run_sync(redact, content)
+            await (await self.guest_of(user)).write(self._whole(path), content)
 
     async def list_dir(self, path: str, user: str | None) -> list[str]:
-        return await self.files.list(path, user)
+        with self.busy():
+            return await (await self.guest_of(user)).names(self._whole(path))
 
     async def copy_in(self, source: str, destination: str) -> None:
         with self.busy():
-            for note in await self._copier.copy_in(source, posixpath.join(WORKSPACE, destination)):
+            for note in await self._copier.copy_in(source, self._whole(destination)):
                 self._progress.warn(note)
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
         with self.busy():
-            return await self._copier.copy_out(posixpath.join(WORKSPACE, source), destination)
+            return await self._copier.copy_out(self._whole(source), destination)
 
     async def set_policy(self, policy: Policy, phase: str | None) -> None:
-        self.machine.check_alive()
+        self.container.guest.check_alive()
         await self._egress.set_policy(policy, phase)
 
     async def refurnish(self, before: Resolved) -> None:
         """Brings the files that follow from the policy up to date."""
-        if (files := furnishing.policy_files(self._egress.resolved)) != furnishing.policy_files(before):
-            await self.machine.put_archive("/", [archives.pack(files)])
+        for path, content in furnishing.policy_files(self._egress.resolved).items():
+            if content != furnishing.policy_files(before)[path]:
+                await (await self.guest_of("0")).write(path, content)
 
     async def egress(self) -> list[Row]:
         return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))
@@ -116,7 +122,7 @@ class LiveSandbox:
                 self.why_stopping = f"the sandbox was stopped after {patience:g} idle seconds"
                 return None
             with trio.move_on_at(since + patience):
-                return await self.machine.gone.wait()
+                return await self.container.gone.wait()
 
     def touch(self) -> None:
         self._touched = trio.current_time()
@@ -129,6 +135,17 @@ class LiveSandbox:
         finally:
             self._busy -= 1
             self.touch()
+
+    def _other(self, user: str | None) -> str | None:
+        """None for the sandbox's own user, by any name."""
+        own = self.mounts.user
+        names = (str(own), str(own.uid), {ROOT.uid: "root", UID: "sandbox"}.get(own.uid))
+        return None if user in names else user
+
+    def _whole(self, path: str) -> str:
+        if "\0" in path:
+            raise UsageError("a path cannot hold a NUL character")
+        return posixpath.join(self.workdir, path)
 
 
 class _Watched:

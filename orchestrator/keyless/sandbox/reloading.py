@@ -11,8 +11,8 @@ from pathlib import Path
 
 import trio
 
-from keyless.errors import NotAccepted
-from keyless.hostfiles import is_within
+from keyless.host.files import is_within
+from keyless.spec.errors import NotAccepted
 from keyless_gateway import AuditError, SessionHandle
 from keyless_policies import yamlfile
 from keyless_policies.errors import KeylessError, PolicyError

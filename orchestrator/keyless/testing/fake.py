@@ -1,5 +1,6 @@
 """A provider that needs no engine. Its files are in memory, and it runs no real program."""
 
+import errno
 import posixpath
 import shlex
 import threading
@@ -9,12 +10,11 @@ from pathlib import Path
 
 import trio
 
-from keyless.errors import ExecError, SandboxConflict, SandboxLost
 from keyless.library.handles import SandboxHandle
 from keyless.library.operations import ExecResult
 from keyless.library.options import PolicyLike, as_policy
-from keyless.sandbox.command import TIMEOUT_CODE, Command, Exit, Process, Sink
-from keyless.sandbox.files import file_error, too_large
+from keyless.spec.command import TIMEOUT_CODE, Command, Exit, Process, Sink
+from keyless.spec.errors import ExecError, SandboxConflict, SandboxLost, file_error, too_large
 from keyless_gateway import Row, make_placeholder
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
@@ -92,7 +92,7 @@ class _FakeSandbox:
 
     async def read_file(self, path: str, user: str | None, limit: int) -> bytes:
         if (content := self.files.get(self._file(path))) is None:
-            raise file_error("No such file or directory", path)
+            raise file_error(errno.ENOENT, path)
         if len(content) > limit:
             raise too_large(path, limit)
         return content
@@ -102,9 +102,7 @@ class _FakeSandbox:
 
     async def list_dir(self, path: str, user: str | None) -> list[str]:
         if not self._is_folder(path):
-            raise file_error(
-                "Not a directory" if _full(path) in self.files else "No such file or directory", path
-            )
+            raise file_error(errno.ENOTDIR if _full(path) in self.files else errno.ENOENT, path)
         return sorted({name.split("/")[0] for name in self._below(path)})
 
     async def copy_in(self, source: str, destination: str) -> None:
@@ -141,7 +139,7 @@ class _FakeSandbox:
 
     def _file(self, path: str) -> str:
         if self._is_folder(path):
-            raise file_error("Is a directory", path)
+            raise file_error(errno.EISDIR, path)
         return _full(path)
 
 

@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
 
-from keyless.engines.engine import Engine
-from keyless.errors import BuildError, TaskError
-from keyless.images import names, recipes
+from keyless import backends
+from keyless.backends import names
+from keyless.host.progress import Progress
+from keyless.images import recipes
 from keyless.images.builder import Builder
-from keyless.images.progress import Progress
-from keyless.images.recipes import Recipe
+from keyless.spec.errors import BuildError, TaskError
+from keyless.spec.recipe import Recipe
 from keyless.trials.phases import AGENT, VERIFIER, Phases, filled
 from keyless.trials.results import Output, Result
 from keyless.trials.task import Task, check_script, load_task
@@ -68,7 +68,7 @@ class Batch:
                         f"task.toml: {key} is not known, and has no effect"
                         for key in sorted(task.config.unknown_keys())
                     ]
-                    with self.progress.task(f"{result.task} #{result.attempt}", announced=False) as shown:
+                    with self.progress.activity(f"{result.task} #{result.attempt}", announced=False) as shown:
                         await Trial(self.rules, task, image, folder, result, shown).run(self.progress)
                 self.output.save(result)
                 finish(result)
@@ -150,10 +150,16 @@ class Batch:
         if problems:  # what would fail every trial stops the run instead
             raise SecretError("\n".join(problems))
         is_private = private.kept_from_builds([(plan, redactor)], self.progress.warn)
-        if plan.settings.backend != "unsafe-local":
-            with closing(await Engine.connect(plan.settings.backend)) as engine:
+        if plan.settings.backend != backends.LOCAL:
+            async with backends.connect(plan.settings) as backend:
                 builder, slots = (
-                    Builder(engine, plan.settings, self.progress, is_private=is_private),
+                    Builder(
+                        backend.images,
+                        plan.settings,
+                        plan.host_variables,
+                        self.progress,
+                        is_private=is_private,
+                    ),
                     trio.CapacityLimiter(_BUILDS_AT_ONCE),
                 )
                 await builder.build(recipes.sidecar(plan.settings))

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from keyless.errors import TaskError
+from keyless.spec.errors import TaskError
 from keyless.trials.config import Network
 from keyless.trials.task import Step, Task
 from keyless_policies.hosts import HostPattern
-from keyless_policies.model import Guest, Mode, Policy, Rule, Secret
+from keyless_policies.model import Mode, Policy, Rule, Secret, TaskNetwork
 
 SETUP, AGENT, VERIFIER = "setup", "agent", "verifier"
 
@@ -44,14 +44,14 @@ class Phases:
         hosts = tuple(
             Rule(HostPattern.parse(host, default_ports=None), origin) for host in network.allowed_hosts or ()
         )
-        guest = Guest(
+        task_network = TaskNetwork(
             hosts, origin if is_public else None, any_tcp=is_public and all(map(_is_a_presets, user.deny))
         )
         # The first policy holds every secret, so that each is known, and kept out of files, from the start.
         secrets = {
             name: each for name, each in self.secrets.items() if phase == SETUP or each.usable_in(phase)
         }
-        policy = replace(user, secrets=secrets, guest=guest, flags=None)
+        policy = replace(user, secrets=secrets, task_network=task_network, flags=None)
         if phase == AGENT:
             return policy
         # Where the user has narrowed a secret's host, that holds in every phase that the secret is usable in.
@@ -73,7 +73,11 @@ class Phases:
     def describe(self, phase: str, step: Step) -> dict[str, object]:
         policy, network = self.policy(phase, step), self.network(phase, step)
         secrets = {name: each for name, each in policy.secrets.items() if each.usable_in(phase)}
-        rules = [*policy.guest.hosts, *policy.allow, *(rule for each in secrets.values() for rule in each.to)]
+        rules = [
+            *policy.task_network.hosts,
+            *policy.allow,
+            *(rule for each in secrets.values() for rule in each.to),
+        ]
         hosts = [
             *dict.fromkeys(rule.host.text for rule in rules),
             *(f"{each.client}'s registries" for each in policy.registries),

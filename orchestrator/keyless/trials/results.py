@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from keyless.errors import UsageError
-from keyless.hostfiles import write_whole
-from keyless.text import printable
+from keyless.host.files import write_whole
+from keyless.host.text import printable
+from keyless.spec.errors import UsageError
 
 STATUSES = ("pass", "fail", "timeout", "error")
 _MARKER = ".keyless-trials"

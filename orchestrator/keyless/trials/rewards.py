@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from keyless.errors import TaskError
+from keyless.spec.errors import TaskError
 
 type Rewards = dict[str, float]
 

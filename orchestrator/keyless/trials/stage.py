@@ -9,12 +9,11 @@ from pathlib import Path
 
 import trio
 
-from keyless.engines import archives
-from keyless.errors import EngineError, SetupError, WorkspaceError
-from keyless.sandbox import disk
-from keyless.sandbox.command import Capture, Command, Exit
-from keyless.sandbox.furnishing import ROOT
+from keyless.backends.seam import DEFAULT_DISK_BYTES
 from keyless.sandbox.live import LiveSandbox
+from keyless.spec.command import Capture, Command, Exit
+from keyless.spec.errors import FileError, SetupError, WorkspaceError
+from keyless.spec.furniture import ROOT
 from keyless.trials.config import Artifact, Healthcheck
 from keyless.workspaces.packing import Packer
 from keyless.workspaces.unpacking import Unpacker
@@ -29,22 +28,17 @@ def in_shell(script: str) -> list[str]:
 
 
 class Stage:
-    def __init__(
-        self, sandbox: LiveSandbox, workdir: str | None, hardened: bool, private: Collection[Path]
-    ) -> None:
+    def __init__(self, sandbox: LiveSandbox, hardened: bool, private: Collection[Path]) -> None:
         self.sandbox = sandbox
         self.notes: list[str] = []
-        backend = sandbox.backend
-        self.workdir = posixpath.join(
-            "/", workdir or backend.config.get("WorkingDir") or ("/" if backend.image else "/app")
-        )
+        self.workdir = sandbox.workdir
         self._hardened = hardened
         self._private = private
 
     def user(self, wanted: str | int | None) -> str:
         if self._hardened:
             return str(self.sandbox.mounts.user)
-        return str(self.sandbox.backend.config.get("User") or ROOT) if wanted is None else str(wanted)
+        return str(self.sandbox.image.user or ROOT) if wanted is None else str(wanted)
 
     async def run(
         self, argv: Sequence[str], user: str, env: Mapping[str, str], timeout: float | None, log: Path
@@ -56,7 +50,7 @@ class Stage:
                 )
 
         image_env = (
-            {} if self._hardened else {"HOME": home} if (home := self.sandbox.backend.env.get("HOME")) else {}
+            {} if self._hardened else {"HOME": home} if (home := self.sandbox.image.env.get("HOME")) else {}
         )
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
@@ -71,11 +65,6 @@ class Stage:
 
     async def prepare(self) -> None:
         logs = "mkdir -p /logs/agent /logs/verifier /logs/artifacts; chmod 777 /logs/agent /logs/verifier /logs/artifacts"
-        if self._hardened and self.workdir != "/":
-            user = self.sandbox.mounts.user
-            await self.sandbox.machine.put_archive(
-                "/", [archives.pack({}, {self.workdir: None}, (user.uid, user.gid))]
-            )
         # Podman's / has no write bit, which stops a root without capabilities.
         await self.as_root(f'[ -w / ] || chmod u+w /; {logs}; mkdir -p "$1"', self.workdir)
 
@@ -88,24 +77,17 @@ class Stage:
     async def upload(
         self, source: Path, target: str, left_out: Collection[Path] = (), *, writable: bool = False
     ) -> None:
-        sandbox = self.sandbox
-        owner = sandbox.mounts.user if writable else ROOT
-        packer = Packer(
-            sandbox.session.redactor,
-            owner,
-            [*self._private, *left_out],
-            mode=_open_to_all if writable else _read_only,
-        )
-        await self.as_root('mkdir -p "$1"', target)
-        await sandbox.machine.put_archive(target, packer.pack(source.resolve(), ""))
+        redactor, mode = self.sandbox.session.redactor, _open_to_all if writable else _read_only
+        packer = Packer(redactor, [*self._private, *left_out], mode)
+        guest = await self.sandbox.guest_of(None if writable else "0")
+        await guest.put_tree(target, packer.pack(source.resolve(), ""))
 
     async def download(self, source: str, folder: Path, name: str | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        unpacker = Unpacker(folder, self.sandbox.machine.disk_budget or disk.DEFAULT_BUDGET)
+        unpacker = Unpacker(folder, self.sandbox.container.disk_budget or DEFAULT_DISK_BYTES)
         try:
-            await unpacker.fetch(self.sandbox.machine.get_archive, source, name)
-        except (EngineError, WorkspaceError) as error:
-            self.sandbox.machine.check_alive()
+            await unpacker.fetch(self.sandbox.container.guest, source, name)
+        except (FileError, WorkspaceError) as error:
             self.notes.append(f"{source} was not collected: {error}")
         self.notes += unpacker.notes
 

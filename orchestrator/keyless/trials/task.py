@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from keyless.errors import TaskError, UsageError
+from keyless.spec.errors import TaskError, UsageError
 from keyless.trials.config import AgentTable, Artifact, Healthcheck, StepTable, Table, TaskConfig, Verifier
 from keyless_policies import yamlfile
 from keyless_policies.errors import PolicyError

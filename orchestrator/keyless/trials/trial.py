@@ -9,14 +9,14 @@ from typing import Any
 
 import trio
 
-from keyless.errors import SetupError, TaskError
-from keyless.images.progress import Progress, Task as Shown
-from keyless.images.recipes import Recipe
-from keyless.sandbox.command import Exit
-from keyless.sandbox.furnishing import HOME
+from keyless.host.progress import Activity, Progress
 from keyless.sandbox.opening import open_sandbox
-from keyless.sandbox.plan import Plan
-from keyless.settings import Configuration
+from keyless.spec.command import Exit
+from keyless.spec.errors import SetupError, TaskError
+from keyless.spec.furniture import HOME
+from keyless.spec.plan import Plan
+from keyless.spec.recipe import Recipe
+from keyless.spec.settings import Configuration
 from keyless.trials import rewards
 from keyless.trials.phases import AGENT, SETUP, VERIFIER, Phases, filled
 from keyless.trials.results import Result
@@ -64,7 +64,7 @@ class Trial:
     image: str
     folder: Path
     result: Result
-    shown: Shown
+    shown: Activity
     _steps: list[dict[str, Any]] = field(default_factory=list)
 
     async def run(self, progress: Progress) -> None:
@@ -76,9 +76,7 @@ class Trial:
                 async with open_sandbox(self._plan(phases), progress) as sandbox:
                     own = [*private.own_files(self.rules.plan), *private.source_files(phases.user)]
                     left_out = list(map(private.real, [self.rules.output, *own]))
-                    stage = Stage(
-                        sandbox, self.task.config.environment.workdir, self.rules.hardened, left_out
-                    )
+                    stage = Stage(sandbox, self.rules.hardened, left_out)
                     stage.notes = result.notes
                     await self._run_steps(stage, phases)
             if patience.cancelled_caught:
@@ -123,6 +121,7 @@ class Trial:
             command=["keyless", "trial", self.result.task],
             recipe=Recipe(self.image),
             as_image=not self.rules.hardened,
+            workdir=environment.workdir or "",
             phase=SETUP,
         )
 
@@ -223,7 +222,7 @@ class Trial:
             )
             await stage.as_root("rm -rf /solution")
         elif agent:
-            home = {"HOME": HOME} if stage.sandbox.backend.image else {}
+            home = {"HOME": HOME} if stage.sandbox.image.name else {}
             if home and not self.rules.hardened:
                 await stage.as_root('chown -R "$1" "$2"', user, HOME)
             ending = await stage.run(
@@ -232,7 +231,7 @@ class Trial:
         if ending.code and ending.outcome == "exited":
             self.result.notes.append(f"the agent exited with {ending.code}: see agent.log")
         if self.rules.hardened or phases.verifier_has_secrets:
-            await stage.sandbox.machine.end_processes()
+            await stage.sandbox.container.end_processes()
         await stage.download("/logs/agent", folder / "agent")
         await stage.download("/logs/artifacts", folder / "artifacts")
         for artifact in step.artifacts:

@@ -12,10 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from keyless import runs
-from keyless.errors import UsageError
-from keyless.settings import Settings
-from keyless.text import say
+from keyless.host import runs
+from keyless.host.text import say
+from keyless.spec.errors import UsageError
+from keyless.spec.settings import Settings
 from keyless.viewer.index import Index
 from keyless_policies.errors import KeylessError
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from keyless.errors import NotAccepted
-from keyless.hostfiles import is_within, steps_to, write_whole, writing
-from keyless.settings import Settings
+from keyless.host.files import is_within, steps_to, write_whole, writing
+from keyless.spec.errors import NotAccepted
+from keyless.spec.settings import Settings
 from keyless_policies.model import CommandSource, Input, Policy
 from keyless_policies.yamlfile import MAX_BYTES
 

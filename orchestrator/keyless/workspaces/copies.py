@@ -2,34 +2,26 @@
 
 import posixpath
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 
 import trio
 
-from keyless.errors import DiskError, EngineError, WorkspaceError
-from keyless.sandbox.backend import Machine
-from keyless.sandbox.files import Files
-from keyless.sandbox.furnishing import User
-from keyless.sandbox.plan import Plan
+from keyless.guest.container import Container
+from keyless.spec.errors import DiskError, WorkspaceError
+from keyless.spec.plan import Plan
 from keyless.workspaces import acceptance, private
 from keyless.workspaces.manifest import Baseline, Manifest
 from keyless.workspaces.packing import Packer
 from keyless.workspaces.unpacking import Unpacker
 from keyless_gateway import Redactor
 
-_FOLDER_OR_PARENT = 'if [ -d "$1" ]; then echo folder; else mkdir -p "${1%/*}/"; fi'
-_MUST_EXIST = 'ls -dL "$1" >/dev/null && if [ -d "$1" ]; then cd "$1" && pwd -P; else readlink -f "$1"; fi'
-
 
 class Copier:
-    def __init__(self, plan: Plan, redactor: Redactor, machine: Machine, files: Files, user: User) -> None:
+    def __init__(self, plan: Plan, redactor: Redactor, container: Container) -> None:
         self._plan = plan
         self._redactor = redactor
-        self._machine = machine
-        self._files = files
-        self._user = user
+        self._container = container
         self._closed = [private.real(path) for path in private.own_files(plan)]
         self._loaded: Manifest | None = None
 
@@ -42,13 +34,15 @@ class Copier:
             raise WorkspaceError(f"cannot copy {source}: it is part of keyless's own state, settings or log")
         if _means_content(source):
             destination += "/"
-        if await self._files.run(_FOLDER_OR_PARENT, destination) or destination.endswith("/"):
+        guest, is_folder = self._container.guest, destination.endswith("/")
+        with suppress(FileNotFoundError):
+            is_folder = is_folder or (await guest.status(destination)).is_folder
+        if is_folder:
             folder, name = destination, "" if _means_content(source) else Path(source).name
         else:
             folder, name = posixpath.split(destination)
-        packer, manifest = Packer(self._redactor, self._user, self._closed), self._manifest
-        with self._lost_told():
-            await self._machine.put_archive(folder, packer.pack(top, name))
+        packer, manifest = Packer(self._redactor, self._closed), self._manifest
+        await guest.put_tree(folder, packer.pack(top, name))
         if name in ("", top.name):
             baseline = manifest.baseline(top.parent if name else top, folder)
             for parts, fingerprint in packer.sent.items():
@@ -58,15 +52,15 @@ class Copier:
         return packer.notes + await self._save()
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
-        machine, manifest, target = self._machine, self._manifest, private.real(Path(destination))
-        place = (await self._files.run(_MUST_EXIST, source)).decode(errors="replace")[:-1]
+        container, manifest, target = self._container, self._manifest, private.real(Path(destination))
+        place = (await container.guest.status(source)).path
         folder, name = target, None if _means_content(source) else posixpath.basename(source.rstrip("/"))
         if name and not (target.is_dir() or destination.endswith("/")):
             folder, name = target.parent, target.name
-        parent, own_name = posixpath.split(place) if name else (place, None)
+        parent, own_name = posixpath.split(source.rstrip("/")) if name else (source, None)
         unpacker = Unpacker(
             folder,
-            machine.disk_budget + manifest.sent_bytes if machine.disk_budget else sys.maxsize,
+            container.disk_budget + manifest.sent_bytes if container.disk_budget else sys.maxsize,
             self._closed,
             manifest.baseline(folder, parent) if name == own_name else Baseline(),
             self._redactor.sources,
@@ -74,8 +68,7 @@ class Copier:
             lambda path: acceptance.expose(self._plan.settings, [path]),
         )
         try:
-            with self._lost_told():
-                await unpacker.fetch(machine.get_archive, place, name)
+            await unpacker.fetch(container.guest, place, name)
         finally:
             problems = await self._save()
         return unpacker.notes + problems
@@ -95,14 +88,6 @@ class Copier:
         except DiskError as error:
             return [str(error)]
         return []
-
-    @contextmanager
-    def _lost_told(self) -> Iterator[None]:
-        try:
-            yield
-        except EngineError:
-            self._machine.check_alive()
-            raise
 
 
 def _means_content(path: str) -> bool:

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 import keyless_certs
 import keyless_gateway
 import keyless_policies
-from keyless.errors import WorkspaceError
-from keyless.sandbox.files import Files
+from keyless.guest.client import Guest
+from keyless.spec.errors import WorkspaceError
 from keyless.workspaces import private
 from keyless_policies.options import Mount
 
@@ -20,7 +20,6 @@ _MOST_REPOSITORIES = 100
 class Guards:
     def __init__(self, users_mounts: Sequence[Mount], warn: Callable[[str], None]) -> None:
         self.mounts: dict[Mount, int] = {}  # each with the inode that it must have
-        self.are_verifiable = False  # inodes differ through a virtual machine
         self._users_mounts = users_mounts
         self._warn = warn
         self._repositories = 0
@@ -48,12 +47,10 @@ class Guards:
             if mount.source in code.parents:
                 self._add(mount, code)
 
-    async def verify(self, files: Files) -> None:
+    async def verify(self, guest: Guest) -> None:
         """Another sandbox could have swapped a guarded path for a link, which the engine would follow."""
-        if self.mounts and self.are_verifiable:
-            script = 'for path; do set -- $(ls -di "$path"); echo "$1"; done'
-            inodes = await files.run(script, *(guard.target for guard in self.mounts))
-            if inodes.split() != [b"%d" % inode for inode in self.mounts.values()]:
+        for guard, inode in self.mounts.items():
+            if (await guest.status(guard.target)).inode != inode:
                 raise WorkspaceError("a mounted repository changed while the sandbox started: try again")
 
     def _add(self, mount: Mount, path: Path, *, read_only: bool = True) -> None:

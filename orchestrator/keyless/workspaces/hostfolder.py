@@ -1,12 +1,10 @@
 """Files in a folder of the host's, reached by descriptor, so that no link on the way is ever followed."""
 
 import hashlib
-import io
 import os
 import stat
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 from keyless.workspaces.manifest import FOLDER, file_print, link_print
 
@@ -45,20 +43,3 @@ def fingerprint_in(folder: int, name: str) -> str | None:
 
 def digest_of(file: IO[bytes]) -> str:
     return str(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
-
-
-class Chunks(io.RawIOBase):
-    """Pieces of bytes, as a file to read."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(data), len(buffer))
-        buffer[:count], self._rest = data[:count], data[count:]
-        return count

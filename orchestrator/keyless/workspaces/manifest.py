@@ -11,8 +11,8 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from keyless.errors import DiskError
-from keyless.hostfiles import write_whole
+from keyless.host.files import write_whole
+from keyless.spec.errors import DiskError
 from keyless_policies.options import WORKSPACE
 
 FOLDER = "d"

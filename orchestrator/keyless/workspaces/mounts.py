@@ -2,19 +2,15 @@
 
 import os
 import stat
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-import trio
-
-from keyless.engines.engine import Engine
-from keyless.errors import EngineError, WorkspaceError
-from keyless.hostfiles import is_within
-from keyless.sandbox.furnishing import HOME, ROOT, User
-from keyless.sandbox.helper import Helper
-from keyless.sandbox.plan import Plan
+from keyless.backends.seam import Storage
+from keyless.host.files import is_within
+from keyless.spec.errors import WorkspaceError
+from keyless.spec.furniture import HOME, ROOT, User
+from keyless.spec.plan import Plan
 from keyless.workspaces import private
 from keyless.workspaces.guards import Guards
 from keyless_gateway import Redactor
@@ -31,6 +27,7 @@ _FURNISHED = (
     "/etc/passwd",
     "/usr/local/share/ca-certificates",
     "/bin",
+    "/.keyless",
 )
 
 
@@ -40,7 +37,6 @@ class Mounts:
         self._warn = warn
         self._mounts = [_checked(mount) for mount in plan.settings.mount]
         self.guards = Guards(self._mounts, warn)
-        self._root_is_the_user = False
         self.writable = [mount.source for mount in self._mounts if not mount.read_only]
         self._check_targets()
         is_local = plan.settings.backend == "unsafe-local"
@@ -68,29 +64,13 @@ class Mounts:
                 if is_within(path, mount.source):
                     raise _refusal(mount, f"{name} is read from {path}. Move that file, or use --copy")
 
-    def user_namespace(self, engine: Engine) -> str:
-        """In a rootless engine, the user's files are root's unless the user's id is kept."""
-        if self._mounts and engine.is_remote:
-            raise WorkspaceError(
-                "a remote engine cannot mount this machine's folders: use --copy and --copy-out"
-            )
-        self.guards.are_verifiable, self._root_is_the_user = engine.is_local, engine.is_rootless
-        if not (self._mounts and engine.is_rootless) or self.user == ROOT:
-            return ""
-        if not engine.is_podman:
-            raise WorkspaceError(
-                "under rootless Docker only root can use your files: pass --root, or use --copy"
-            )
-        return "keep-id"
+    def storage(self) -> Storage:
+        volume = self._plan.volume
+        volumes = {WORKSPACE: volume.name} if volume and self.unmounted([WORKSPACE]) else {}
+        return Storage([*self._mounts, *self.guards.mounts], volumes)
 
-    def for_engine(self) -> list[dict[str, object]]:
-        binds = [bind_of(mount) for mount in (*self._mounts, *self.guards.mounts)]
-        return [self._volume(), *binds] if self._has_volume() else binds
-
-    def own_folders(self) -> list[str]:
-        """The folders that we make for the user. Those of the host keep their owner."""
-        targets = {mount.target for mount in self._mounts}
-        return [folder for folder in (HOME, WORKSPACE) if folder not in targets]
+    def unmounted(self, folders: list[str]) -> list[str]:
+        return [folder for folder in folders if folder not in {mount.target for mount in self._mounts}]
 
     @property
     def all(self) -> list[Mount]:
@@ -98,27 +78,6 @@ class Mounts:
 
     def covers(self, path: str) -> bool:
         return any(PurePosixPath(path).is_relative_to(mount.target) for mount in self._mounts)
-
-    async def settle_owners(self, stack: AsyncExitStack, helper: Helper) -> None:
-        """What root writes would be closed to the sandbox's next user, and to the folder's owner."""
-
-        async def hand_back(mount: Mount, owner: User, since: float) -> None:
-            with trio.CancelScope(shield=True), suppress(EngineError):
-                await helper.hand_over(bind_of(mount), str(owner), since)
-
-        volume = self._plan.volume
-        if volume and volume.was_roots and self.user != ROOT and self._has_volume():
-            await helper.hand_over(self._volume(), str(self.user))
-        for mount in () if self._root_is_the_user else self._mounts:
-            if self.user == ROOT and not mount.read_only and (owner := _owner_of(mount.source)).uid:
-                stack.push_async_callback(hand_back, mount, owner, time.time() - 1)
-
-    def _has_volume(self) -> bool:
-        return bool(self._plan.volume) and WORKSPACE in self.own_folders()
-
-    def _volume(self) -> dict[str, object]:
-        assert self._plan.volume
-        return {"Type": "volume", "Source": self._plan.volume.name, "Target": WORKSPACE}
 
     def _check_targets(self) -> None:
         settings, targets = self._plan.settings, [mount.target for mount in self._mounts]
@@ -185,13 +144,6 @@ def _check_file(mount: Mount, path: Path, status: os.stat_result, redactor: Reda
 
 def _owner_of(path: Path) -> User:
     return User(path.stat().st_uid, path.stat().st_gid)
-
-
-def bind_of(mount: Mount) -> dict[str, object]:
-    # A read-only mount would leave the mounts below it writable.
-    options = {"NonRecursive": True} if mount.read_only else {}
-    place = {"Source": str(mount.source), "Target": mount.target}
-    return {"Type": "bind", **place, "ReadOnly": mount.read_only, "BindOptions": options}
 
 
 def _refusal(mount: Mount, why: str) -> WorkspaceError:

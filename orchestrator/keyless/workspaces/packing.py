@@ -3,15 +3,15 @@
 import hashlib
 import os
 import stat
-import tarfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from keyless.errors import WorkspaceError
-from keyless.sandbox.command import CHUNK_BYTES
-from keyless.sandbox.furnishing import User
+from keyless.guest.program import trees
+from keyless.guest.program.trees import Entry
+from keyless.spec.command import CHUNK_BYTES
+from keyless.spec.errors import WorkspaceError
 from keyless.workspaces.manifest import FOLDER, Parts, file_print, link_print
 from keyless_gateway import Redactor
 
@@ -21,7 +21,6 @@ _WHOLE_FILE_BYTES = 8 * 1024**2
 @dataclass
 class Packer:
     redactor: Redactor
-    user: User
     left_out: Collection[Path] = ()
     mode: Callable[[int, Path], int] = lambda mode, path: mode & 0o777
     sent: dict[Parts, str] = field(default_factory=dict)  # the fingerprint of what the sandbox got
@@ -30,7 +29,7 @@ class Packer:
     total: int = 0
 
     def pack(self, top: Path, name: str) -> Iterator[bytes]:
-        """A tar archive of a file or folder. With no name, it holds only the folder's content."""
+        """A file or folder, for a guest. With no name, only the folder's content."""
         pending = [(top, PurePosixPath(name))]
         while pending:
             path, place = pending.pop()
@@ -44,28 +43,25 @@ class Packer:
                     yield from self._entry(path, place, status)
             except OSError as error:
                 raise WorkspaceError(f"cannot copy {path}: {error.strerror}") from None
-        yield bytes(2 * tarfile.BLOCKSIZE)
 
     def _entry(self, path: Path, place: PurePosixPath, status: os.stat_result) -> Iterator[bytes]:
-        entry = tarfile.TarInfo(self._redacted(place))
-        entry.mode, entry.mtime = self.mode(status.st_mode, path), int(status.st_mtime)
-        entry.uid, entry.gid = self.user.uid, self.user.gid
+        mode = self.mode(status.st_mode, path)
+        entry = Entry(trees.FILE, mode, int(status.st_mtime), status.st_size, self._redacted(place))
         if stat.S_ISDIR(status.st_mode):
-            entry.type, self.sent[_parts(entry)] = tarfile.DIRTYPE, FOLDER
-            yield entry.tobuf()
+            self.sent[_parts(entry)] = FOLDER
+            yield entry._replace(kind=trees.FOLDER).holding(b"")
         elif stat.S_ISLNK(status.st_mode):
-            entry.type, entry.linkname = tarfile.SYMTYPE, self._redacted(path.readlink())
-            self.sent[_parts(entry)] = link_print(entry.linkname)
-            yield entry.tobuf()
+            self.sent[_parts(entry)] = link_print(target := self._redacted(path.readlink()))
+            yield entry._replace(kind=trees.LINK).holding(os.fsencode(target))
         elif stat.S_ISREG(status.st_mode):
-            yield from self._file(path, entry, status.st_size)
+            yield from self._file(path, entry)
 
-    def _file(self, path: Path, entry: tarfile.TarInfo, size: int) -> Iterator[bytes]:
+    def _file(self, path: Path, entry: Entry) -> Iterator[bytes]:
         digest, written, redactor = hashlib.sha256(), 0, self.redactor
         # A sandbox that shares the folder could have put a link here since we looked.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW)) as file:
-            if size <= _WHOLE_FILE_BYTES or path in redactor.sources:
-                content = file.read(size)
+            if entry.size <= _WHOLE_FILE_BYTES or path in redactor.sources:
+                content = file.read(entry.size)
                 clean = (
                     redactor.source(path, content) if path in redactor.sources else redactor.content(content)
                 )
@@ -75,10 +71,10 @@ class Packer:
                     )
                     return
                 self.redacted += [path] * (clean != content)
-                entry.size, chunks = len(clean), iter([clean])
+                entry, chunks = entry._replace(size=len(clean)), iter([clean])
             else:
-                entry.size, chunks = size, redactor.stream(iter(partial(file.read, CHUNK_BYTES), b""))
-            yield entry.tobuf()
+                chunks = redactor.stream(iter(partial(file.read, CHUNK_BYTES), b""))
+            yield entry.packed()
             for chunk in chunks:
                 digest.update(chunk)
                 if (written := written + len(chunk)) > entry.size:
@@ -86,15 +82,12 @@ class Packer:
                 yield chunk
         if written != entry.size:
             raise WorkspaceError(f"{path} changed while it was being copied: try again")
-        yield bytes(-entry.size % tarfile.BLOCKSIZE)
-        self.sent[_parts(entry)], self.total = (
-            file_print(digest.hexdigest(), entry.mode),
-            self.total + written,
-        )
+        self.sent[_parts(entry)] = file_print(digest.hexdigest(), entry.mode)
+        self.total += written
 
     def _redacted(self, path: os.PathLike[str]) -> str:
         return os.fsdecode(self.redactor.content(os.fsencode(path)))
 
 
-def _parts(entry: tarfile.TarInfo) -> Parts:
+def _parts(entry: Entry) -> Parts:
     return tuple(entry.name.split("/"))

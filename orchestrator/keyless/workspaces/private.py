@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from keyless.errors import UsageError
-from keyless.sandbox.command import CHUNK_BYTES
-from keyless.sandbox.plan import Plan
-from keyless.settings import config_file
+from keyless.spec.command import CHUNK_BYTES
+from keyless.spec.errors import UsageError
+from keyless.spec.plan import Plan
+from keyless.spec.settings import config_file
 from keyless_gateway import Redactor
 from keyless_policies.model import DotenvSource, FileSource, Policy
 

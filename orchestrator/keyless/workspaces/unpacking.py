@@ -3,11 +3,9 @@
 import errno
 import io
 import os
-import posixpath
 import shutil
 import stat
-import tarfile
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,12 +13,15 @@ from itertools import chain, count, takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from keyless.errors import WorkspaceError
-from keyless.sandbox.command import CHUNK_BYTES
-from keyless.text import counted
+from keyless.guest.client import Guest
+from keyless.guest.entries import read_entries
+from keyless.guest.program import trees
+from keyless.guest.program.trees import Entry
+from keyless.host.text import counted
+from keyless.spec.command import CHUNK_BYTES
+from keyless.spec.errors import FileError, WorkspaceError
 from keyless.workspaces.hostfolder import (
     OPEN_FOLDER,
-    Chunks,
     digest_of,
     fingerprint_in,
     open_in,
@@ -29,8 +30,6 @@ from keyless.workspaces.hostfolder import (
 )
 from keyless.workspaces.manifest import FOLDER, Baseline, Parts, file_print, is_file, link_print
 from keyless_gateway import Redactor
-
-type Archives = Callable[[str, Callable[[Iterator[bytes]], None]], Awaitable[None]]
 
 ASIDE = ".from-sandbox"
 MOST_ENTRIES = 2_000_000
@@ -55,80 +54,58 @@ class Unpacker:
     _first_failure: str = ""
     _tops: set[str] = field(default_factory=set)
     _moved: set[Parts] = field(default_factory=set)  # folders that were set aside
-    _missed: list[Parts] = field(default_factory=list)  # hard links whose twins the host has changed
 
     @property
     def notes(self) -> list[str]:
         more = f"and {self._more_notes} more like these: look for names with {ASIDE}"
         return self._notes + [more] * bool(self._more_notes)
 
-    async def fetch(self, archives: Archives, place: str, name: str | None) -> None:
+    async def fetch(self, guest: Guest, place: str, name: str | None) -> None:
         """Copies what is at that place in a sandbox. Raises WorkspaceError, unless all of it has been kept."""
-        start = tuple(filter(None, [name]))
-        await archives(place, partial(self.unpack, start=start))
-        for parts in self._missed[:]:
-            await archives(posixpath.join(place, *parts[len(start) :]), partial(self.unpack, start=parts))
+        await guest.get_tree(place, partial(self.unpack, start=tuple(filter(None, [name]))))
         if self._failures:
             others = f", nor {counted(self._failures - 1, 'other file')}" * (self._failures > 1)
             raise WorkspaceError(self._first_failure + others)
 
     def unpack(self, chunks: Iterator[bytes], start: Parts) -> None:
-        """The archive's top entry gets this place. With none, its content goes straight into the folder. It blocks."""
-
-        def place(text: str) -> Parts:
-            return (*start, *text.strip("/").split("/")[1:])
-
+        """The tree's top entry gets this place. With none, its content goes straight into the folder. It blocks."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise WorkspaceError(f"cannot create {self.folder}: {error.strerror}") from None
-        try:
-            with tarfile.open(fileobj=io.BufferedReader(Chunks(chunks)), mode="r|") as archive:
-                for number, entry in enumerate(iter(archive.next, None)):
-                    archive.members.clear()  # type: ignore[attr-defined]
-                    self._check_room(entry.size, number)
-                    if parts := place(entry.name):
-                        self._unpack_entry(archive, entry, parts, place(entry.linkname))
-        except tarfile.TarError as error:
-            raise WorkspaceError(f"the copy from the sandbox broke off: {error}") from None
+        for number, (entry, content) in enumerate(read_entries(chunks)):
+            self._check_room(entry.size, number)
+            if parts := (*start, *(entry.name.split("/") if entry.name else ())):
+                self._unpack_entry(entry, content, parts)
+            elif entry.kind != trees.FOLDER:
+                self._fail(f"cannot read the folder that goes to {self.folder}")
 
-    def _unpack_entry(
-        self, archive: tarfile.TarFile, entry: tarfile.TarInfo, parts: Parts, twin: Parts
-    ) -> None:
+    def _unpack_entry(self, entry: Entry, content: IO[bytes], parts: Parts) -> None:
         path = self.folder.joinpath(*parts)
-        if {"", ".", ".."} & {*parts, *(twin if entry.islnk() else ())} or any(
-            path.is_relative_to(closed) for closed in self.closed
-        ):
+        if {"", ".", ".."} & {*parts} or any(path.is_relative_to(closed) for closed in self.closed):
             return self._note(f"left out {path}: a sandbox may not write there")
         try:
-            if entry.isdir() and not self.baseline.is_unchanged(parts, FOLDER):
+            if entry.kind == trees.FILE:
+                self._file(parts, content, entry.size, entry.mode)
+            elif entry.kind == trees.LINK:
+                self._link(parts, os.fsdecode(content.read()))
+            elif entry.kind != trees.FOLDER:
+                self._fail(
+                    f"cannot read the sandbox's version of {path}: {content.read().decode(errors='replace')}"
+                )
+            elif not self.baseline.is_unchanged(parts, FOLDER):
                 with self._open_folder(parts):
                     self.baseline.record(parts, FOLDER)
-            elif entry.issym():
-                self._link(parts, entry.linkname)
-            elif entry.islnk():
-                self._hard_link(parts, twin, entry.mode)
-            elif entry.isfile() and (packed := archive.extractfile(entry)):
-                self._file(parts, packed, entry.size, entry.mode)
+        except FileError:  # the guest's, and not the folder's
+            raise
         except OSError as error:
-            if error.errno is None:  # the archive's stream has failed, and not the folder
-                raise
             problem = f"cannot write {path}: {error.strerror}"
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
                 raise WorkspaceError(problem) from None
-            self._failures, self._first_failure = self._failures + 1, self._first_failure or problem
+            self._fail(problem)
 
-    def _hard_link(self, parts: Parts, twin: Parts, mode: int) -> None:
-        """It becomes a copy of its twin, if that is on the host as the sandbox has it."""
-        in_sandbox = self.baseline.get(twin)
-        if in_sandbox and self.baseline.is_unchanged(parts, in_sandbox):
-            return None
-        with suppress(FileNotFoundError), self._open_folder(twin[:-1], create=False) as folder:
-            if is_file(in_sandbox) and fingerprint_in(folder, twin[-1]) == in_sandbox:
-                with open_in(folder, twin[-1], "rb") as content:
-                    self._check_room(size := os.fstat(content.fileno()).st_size)
-                    return self._file(parts, content, size, mode)
-        self._missed.append(parts)
+    def _fail(self, problem: str) -> None:
+        self._failures, self._first_failure = self._failures + 1, self._first_failure or problem
 
     def _file(self, parts: Parts, content: IO[bytes], size: int, mode: int) -> None:
         if size <= _IN_MEMORY_BYTES:  # so that one that has not changed needs no room
@@ -150,7 +127,7 @@ class Unpacker:
         # With `..` only at the start, no chain of such links leads out either.
         steps = PurePosixPath(target).parts
         climbs = len(list(takewhile("..".__eq__, steps)))
-        if target.startswith("/") or climbs >= len(parts) or ".." in steps[climbs:]:
+        if target.startswith("/") or "\0" in target or climbs >= len(parts) or ".." in steps[climbs:]:
             path = self.folder.joinpath(*parts)
             return self._note(f"left out {path}: it is a link to {target}, outside the copy")
         with self._open_folder(parts[:-1]) as folder, _temporary(folder) as temporary:

@@ -1,1 +1,1 @@
-apt_install nftables iproute2 python3-minimal
+apt_install nftables iproute2 python3

@@ -1,0 +1,67 @@
+"""The seam, over Docker's API."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from keyless.backends.docker import helpers, orphans, starting, watchdog
+from keyless.backends.docker.engine import ROLE_LABEL, Engine
+from keyless.backends.docker.images import DockerImages
+from keyless.backends.seam import Launch, Storage
+from keyless.guest import runtime
+from keyless.guest.client import Guest
+from keyless.guest.container import Container
+from keyless.host.background import open_background
+from keyless.spec.errors import EngineError
+from keyless_gateway import SessionHandle, ungrouped
+
+
+class DockerBackend:
+    def __init__(self, engine: Engine) -> None:
+        self.images = DockerImages(engine)
+        self.shows_inodes = engine.is_local
+        self._engine = engine
+
+    async def start(self, stack: AsyncExitStack, launch: Launch, session: SessionHandle) -> Container:
+        return await starting.start(self._engine, stack, launch, session)
+
+    async def output_of(self, image: str, script: str) -> bytes | None:
+        return await helpers.output_of(self._engine, image, ["/bin/sh", "-c", script])
+
+    async def has_volume(self, name: str) -> bool:
+        engine, ours = self._engine, {"volume": name, "label": watchdog.OWNER_LABEL}
+        for container in await engine.call(engine.api.containers, all=True, filters=ours):
+            await engine.remove(container["Id"])
+        return bool(await engine.find(engine.api.inspect_volume, name))
+
+    async def create_volume(self, name: str) -> None:
+        await self._engine.call(self._engine.api.create_volume, name, labels={ROLE_LABEL: "workspace"})
+
+    async def remove_volume(self, name: str) -> None:
+        if await self.has_volume(name):
+            await self._engine.find(self._engine.api.remove_volume, name)
+
+    @asynccontextmanager
+    async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Guest]:
+        engine, mounts = self._engine, helpers.mounts_of(storage)
+        with ungrouped():
+            async with (
+                helpers.started(engine, sidecar, runtime.guest_argv(), ["DAC_OVERRIDE"], mounts) as (
+                    _,
+                    stream,
+                ),
+                open_background() as background,
+            ):
+                guest = Guest(stream, EngineError, "the container that reads the workspace has gone")
+                background.start(guest.run)
+                yield guest
+
+    async def remove_orphans(self) -> list[str]:
+        return await orphans.remove_orphans(self._engine)
+
+    def describe(self) -> tuple[str, int]:
+        engine = self._engine
+        kind = ("rootless " if engine.is_rootless else "") + ("Podman" if engine.is_podman else "Docker")
+        found = f"{kind} {engine.info['ServerVersion']} at {engine.address}"
+        if engine.info["Driver"] == "vfs":
+            found += ". Its storage driver is vfs, which copies the image at every start: switch to overlay"
+        return found, engine.info["MemTotal"]

@@ -1,0 +1,1 @@
+"""The unsafe-local backend: the guest runs on the host, with the gateway as its proxy."""

@@ -1,0 +1,162 @@
+"""Finds the registries that pip, npm and apt use, and turns a policy's `registries` into rules."""
+
+import configparser
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from keyless.spec.errors import UsageError
+from keyless_policies.decide import Request
+from keyless_policies.errors import PolicyError
+from keyless_policies.hosts import HostPattern
+from keyless_policies.model import Policy, Rule
+from keyless_policies.paths import PathPattern
+
+NPM_CONFIG = "/etc/keyless/npmrc"
+# Each prints a client's own defaults. The second line for pip is where that index keeps its files.
+QUESTIONS = {
+    "pip": """python3 -c "from pip._internal.models.index import PyPI as i
+print(i.simple_url, 'https://' + i.file_storage_domain)" """,
+    "npm": "HOME=/nonexistent npm config get registry",
+    "apt": "cd /etc/apt; cat sources.list sources.list.d/*.list sources.list.d/*.sources; true",
+}
+_PACKAGE_FILES = tuple(f"/**/*{end}" for end in (".whl", ".whl.metadata", ".tar.gz", ".zip"))
+
+
+@dataclass
+class Resolved:
+    policy: Policy
+    env: dict[str, str] = field(default_factory=dict)
+    npm_config: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+async def resolve(
+    policy: Policy, variables: Mapping[str, str], ask: Callable[[str], Awaitable[bytes]]
+) -> Resolved:
+    """`ask` gives a client's answer to its question. Only the user's own settings open private addresses."""
+    found = Resolved(policy)
+    rules = []
+    for registry in policy.registries:
+        client, own = registry.client, configured(registry.client, variables)
+        places = [(url, registry.paths, True) for url in own.values()]
+        if client == "apt":
+            hosts = {urlsplit(url).hostname for url in own}
+            sources = (await ask("apt")).decode(errors="replace")
+            places = [(url, registry.paths, urlsplit(url).hostname in hosts) for url in _apt_urls(sources)]
+        elif "" not in own:
+            index, *storage = (await ask(client)).decode(errors="replace").split()
+            places += [(index, registry.paths, False), *((url, _PACKAGE_FILES, False) for url in storage)]
+        for url, paths, private in places:
+            rules.append(
+                replace(
+                    _rule(url, paths, registry.origin),
+                    methods=registry.methods,
+                    private=private,
+                    follow=registry.follow,
+                )
+            )
+            if client == "pip" and private:  # a lock file names the files without asking the index
+                files = tuple(map(PathPattern.parse, _PACKAGE_FILES))
+                rules.append(replace(rules[-1], paths=files, follow=registry.follow - {"links"}))
+            if urlsplit(url).password:
+                found.notes.append(
+                    f"the password for {urlsplit(url).hostname} stays out: broker it with --secret"
+                )
+        found.env |= client_variables(client, variables)
+        if client == "npm":
+            found.npm_config = "".join(
+                f"{scope}:registry={_public(url)}\n" for scope, url in own.items() if scope
+            )
+            found.env |= {"NPM_CONFIG_GLOBALCONFIG": NPM_CONFIG, "NPM_CONFIG_AUDIT": "false"}
+    found.policy = replace(policy, allow=(*policy.allow, *rules)) if rules else policy
+    return found
+
+
+def configured(client: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """The URLs in the user's own configuration. The main one has the empty key."""
+    if client == "apt":
+        files = [Path("/etc/apt/sources.list"), *Path("/etc/apt/sources.list.d").glob("*")]
+        urls = {url: url for url in _apt_urls("\n".join(map(_text, files)))}
+    else:
+        urls = _pip_indexes(variables) if client == "pip" else _npm_registries(variables)
+    return {
+        key: url.strip()
+        for key, url in urls.items()
+        if url.strip().lower().startswith(("http://", "https://"))
+    }
+
+
+def client_variables(client: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """What points a client in a container at the same registries."""
+    urls = {key: _public(url) for key, url in configured(client, variables).items()}
+    main, extra = urls.pop("", ""), " ".join(urls.values())
+    plain = " ".join(urlsplit(url).netloc for url in (main, *urls.values()) if url.startswith("http://"))
+    wanted = {
+        "pip": {
+            "PIP_INDEX_URL": main,
+            "UV_DEFAULT_INDEX": main,
+            "PIP_EXTRA_INDEX_URL": extra,
+            "UV_INDEX": extra,
+            "PIP_TRUSTED_HOST": plain,
+        },
+        "npm": {"NPM_CONFIG_REGISTRY": main},
+    }
+    return {name: value for name, value in wanted.get(client, {}).items() if value}
+
+
+def _rule(url: str, paths: tuple[str, ...], origin: str) -> Rule:
+    try:
+        where = Request.from_url("GET", url)
+        patterns = tuple(PathPattern.parse(where.path.rstrip("/") + path) for path in paths)
+        host = f"[{where.host}]" if ":" in where.host else where.host
+        return Rule(HostPattern.parse(f"{host}:{where.port}"), origin, paths=patterns)
+    except (PolicyError, ValueError) as error:
+        raise UsageError(f"{origin}: the registry {_public(url)} cannot be used: {error}") from None
+
+
+def _pip_indexes(variables: Mapping[str, str]) -> dict[str, str]:
+    chosen = variables.get("PIP_CONFIG_FILE")
+    users = [Path.home() / ".pip", platformdirs.user_config_path("pip"), Path.home() / ".config/pip"]
+    files = [folder / "pip.conf" for folder in (Path("/etc/xdg/pip"), Path("/etc"), *users)]
+    options: dict[str, str] = {}
+    for path in [] if chosen == os.devnull else [*files[:2], Path(chosen)] if chosen else files:
+        parser = configparser.RawConfigParser(strict=False)
+        try:
+            parser.read_string(_text(path))
+        except configparser.Error:
+            raise UsageError(f"{path} is not a valid pip configuration file: see `pip config list`") from None
+        for section in filter(parser.has_section, ("global", "install")):
+            options |= {name.replace("_", "-"): value for name, value in parser.items(section)}
+    names = ("PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL")
+    main = next(filter(None, map(variables.get, names)), options.get("index-url", ""))
+    extra = variables.get("PIP_EXTRA_INDEX_URL", options.get("extra-index-url", ""))
+    return {"": main, **{url: url for url in extra.split()}}
+
+
+def _npm_registries(variables: Mapping[str, str]) -> dict[str, str]:
+    variables = {name.lower(): value for name, value in variables.items()}
+    text = _text(Path(variables.get("npm_config_userconfig") or Path.home() / ".npmrc"))
+    lines = re.findall(r"""^[ \t]*(?:(@[\w.-]+):)?registry[ \t]*=[ \t]*["']?([^\s"']+)""", text, re.MULTILINE)
+    return {**dict(lines), **({"": url} if (url := variables.get("npm_config_registry")) else {})}
+
+
+def _apt_urls(sources: str) -> Iterator[str]:
+    lines = re.findall(r"^[ \t]*(?:deb|deb-src|URIs:)[ \t][^#\n]*", sources, re.MULTILINE | re.IGNORECASE)
+    yield from dict.fromkeys(url for line in lines for url in re.findall(r"https?://\S+", line))
+
+
+def _public(url: str) -> str:
+    return re.sub(r"//[^/]*@", "//", url, count=1)
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text("utf-8-sig", errors="replace")
+    return ""

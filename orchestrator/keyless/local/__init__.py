@@ -1,1 +1,0 @@
-"""The unsafe-local backend: commands run on the host, with the gateway as their proxy."""

@@ -1,0 +1,1 @@
+"""What is asked for, as data: settings, plans, commands and errors."""

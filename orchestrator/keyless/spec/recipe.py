@@ -1,0 +1,22 @@
+"""How an image is made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class BuildStep:
+    """A shell script that runs as root on one image, and whose result is the next."""
+
+    name: str
+    title: str
+    script: str
+    borrowed: str | None = None  # a folder that is first copied in from the default image
+    files: Mapping[str, str] = field(default_factory=dict)  # put in first, by their paths
+
+
+@dataclass(frozen=True)
+class Recipe:
+    base: str | Path  # an image, or a Dockerfile
+    steps: tuple[BuildStep, ...] = ()

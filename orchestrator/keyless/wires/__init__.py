@@ -1,1 +1,0 @@
-"""How a sandbox's connections reach the gateway."""
