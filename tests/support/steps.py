@@ -20,5 +20,5 @@ AFTER_SENDING = [
     "keyless_gateway.layers.http1.Http1Client.read_headers",
     "keyless_gateway.scrub.response.ResponseScrubber.scrub_fields",
     "keyless_gateway.scrub.response.ResponseScrubber.feed",
-    "keyless_gateway.scrub.scrubber.StreamScrubber.feed",
+    "keyless_gateway.scrub.response.StreamScrubber",
 ]

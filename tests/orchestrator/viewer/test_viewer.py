@@ -6,7 +6,7 @@ import pytest
 from tests.support.browser import chromium, viewer
 from tests.support.logs import add, new_run
 
-pytestmark = [pytest.mark.xdist_group("million"), pytest.mark.once]
+pytestmark = pytest.mark.xdist_group("million")
 MARKUP = "<img src=x onerror=document.title='run'></td><script>document.title='run'</script>"
 
 
@@ -42,7 +42,7 @@ def test_a_live_run_is_shown_filtered_and_explained_as_text(browser):
         assert browser.wait_for("#rows td:nth-child(3)") == ["open", "200"]
         log.write({"type": "end", "id": stream, "status": 201, "ms": 1, "received": 5000})
         add(log, MARKUP, "foreign_credential", path=f"/{MARKUP}\u202e")
-        add(log, "b.test", "not_allowed", method="POST", path="/v1/x?y=1")
+        add(log, "b.test", "not_allowed", method="POST", path="/v1/x?y=1", advice=[{"under": "allow", "rule": MARKUP}])
         browser.wait_for("#rows td:nth-child(3)", lambda statuses: statuses == ["403", "403", "201", "200"])
         assert browser.texts("#rows .request")[1] == f"GET {MARKUP}/{MARKUP}\\u202e"
         assert browser.evaluate("[document.title, document.querySelectorAll('img, body script').length]") == [
@@ -50,7 +50,7 @@ def test_a_live_run_is_shown_filtered_and_explained_as_text(browser):
             0,
         ]
         browser.act("#rows tr", "click")
-        assert browser.texts("dd code") == ["{host: b.test, methods: [POST], paths: [/v1/x]}"]
+        assert browser.texts("dd code") == [MARKUP]
         browser.act("[name=secret]", "value", text="K")
         browser.wait_for("#rows .request", lambda requests: requests == ["GET api.a.test/"])
         browser.act("#rows tr", "click")
