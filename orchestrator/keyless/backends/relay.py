@@ -8,7 +8,7 @@ import trio
 
 from keyless.guest.multiplexer import TrioMultiplexer
 from keyless.guest.program.framing import Channel
-from keyless.guest.program.sidecar import MOST_CONNECTIONS, SENDER_BYTES
+from keyless.guest.program.sidecar import MOST_CONNECTIONS, PLACE
 from keyless_gateway import Incoming, Query
 
 _QUERIES_WAITING = 1024
@@ -40,9 +40,7 @@ class RelayWire:
         if not payload:
             return self.ready.set()
         with suppress(trio.WouldBlock):  # DNS clients ask again
-            self._asked.send_nowait(
-                Query(payload[SENDER_BYTES:], partial(self._reply, payload[:SENDER_BYTES]))
-            )
+            self._asked.send_nowait(Query(payload[PLACE.size :], partial(self._reply, payload[: PLACE.size])))
 
     async def _reply(self, sender: bytes, answer: bytes) -> None:
         self.multiplexer.send_datagram(sender + answer)

@@ -11,7 +11,8 @@ import trio
 from pydantic import BaseModel, ConfigDict, Field
 
 from keyless.guest.multiplexer import TrioMultiplexer
-from keyless.guest.program.framing import CHUNK_BYTES, Channel
+from keyless.guest.program.framing import Channel
+from keyless.spec.command import CHUNK_BYTES
 from keyless.spec.errors import ExecError, file_error, too_large
 from keyless_gateway import Broken, ByteStream
 from keyless_policies.errors import KeylessError
@@ -21,7 +22,10 @@ CONFIRM_SECONDS = 20
 NONSENSE = "the sandbox was stopped, because its guest stopped making sense"
 SILENCE = "the sandbox was stopped, because its guest stopped answering"
 
-_LISTING_BYTES = 64 * 1024**2
+MOST_ENTRIES = 2_000_000
+
+_WHOLE_FILE_SECONDS = 600
+_LISTING_BYTES = 512 * 1024**2
 _STATUS_BYTES = 64 * 1024
 
 
@@ -113,8 +117,7 @@ class Guest:
         return await self._collect("read", path, limit)
 
     async def names(self, path: str) -> list[str]:
-        listing = await self._collect("names", path, _LISTING_BYTES)
-        return sorted(os.fsdecode(listing).split("\0")) if listing else []
+        return sorted(await self._words("names", path, MOST_ENTRIES))
 
     async def status(self, path: str) -> Status:
         try:
@@ -124,8 +127,7 @@ class Guest:
 
     async def write(self, path: str, content: bytes) -> None:
         async with self._call("write", path) as channel:
-            for start in range(0, len(content), CHUNK_BYTES):
-                await self._patiently(channel.send(content[start : start + CHUNK_BYTES]))
+            await self._patiently(channel.send(content), _WHOLE_FILE_SECONDS)
 
     async def put_tree(self, folder: str, pieces: Iterator[bytes]) -> None:
         """The pieces are made in a thread."""
@@ -182,18 +184,27 @@ class Guest:
             await self.gone.wait()
         self.give_up("its user's processes were ended")
 
-    async def _collect(self, call: str, path: str, limit: int) -> bytes:
-        content = bytearray()
-        async with self._call(call, path) as channel:
+    async def _words(self, call: str, path: str, most: int, **request: Any) -> list[str]:
+        listing = await self._collect(call, path, _LISTING_BYTES, **request)
+        if listing.count(0) >= most:
+            raise file_error(errno.EFBIG, path, f"it holds over {MOST_ENTRIES} files")
+        return os.fsdecode(listing).split("\0") if listing else []
+
+    async def _collect(self, call: str, path: str, limit: int, **request: Any) -> bytes:
+        async def receive_all() -> None:
             while data := await self._patiently(channel.receive()):
-                content += data
+                content.extend(data)
                 if len(content) > limit:
                     raise too_large(path, limit)
+
+        content = bytearray()
+        async with self._call(call, path, **request) as channel:
+            await self._patiently(receive_all(), _WHOLE_FILE_SECONDS)
         return bytes(content)
 
     @asynccontextmanager
-    async def _call(self, call: str, path: str) -> AsyncIterator[Channel]:
-        channel = self.open(call, path=self.locate(path))
+    async def _call(self, call: str, path: str, **request: Any) -> AsyncIterator[Channel]:
+        channel = self.open(call, path=self.locate(path), **request)
         try:
             with suppress(Broken):  # its last note says why
                 yield channel
@@ -212,7 +223,7 @@ class Guest:
             place = path if note.path in ("", self.locate(path)) else note.path
             raise file_error(number if isinstance(number, int) else errno.EIO, place, note.cause)
 
-    async def _patiently[T](self, work: Awaitable[T]) -> T:
-        with trio.move_on_after(SILENT_SECONDS):
+    async def _patiently[T](self, work: Awaitable[T], seconds: float = SILENT_SECONDS) -> T:
+        with trio.move_on_after(seconds):
             return await work
         self.fail(SILENCE)

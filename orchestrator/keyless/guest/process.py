@@ -10,12 +10,11 @@ from keyless.guest import client
 from keyless.guest.client import Guest, Note
 from keyless.guest.container import Container
 from keyless.guest.multiplexer import ChannelProcess, send_input
-from keyless.guest.program.framing import ERRORS, WINDOW
+from keyless.guest.program.framing import BYTES_AFTER_EXIT, ERRORS, WINDOW
 from keyless.spec.command import KILLED_CODE, TIMEOUT_CODE, Command, Exit, Sink
 from keyless.spec.errors import ExecError
 from keyless_gateway import Broken, ungrouped
 
-_BYTES_AFTER_EXIT = 64 * WINDOW  # far more than pipes, the window and a moment's chatter come to
 _LOOK_SECONDS = 0.25
 
 
@@ -101,7 +100,7 @@ class GuestProcess(ChannelProcess):
                 await self._container.end_command(self._pid, self._command.user)
 
     async def _pass_on(self, stdout: Sink, stderr: Sink) -> None:
-        bytes_left = _BYTES_AFTER_EXIT
+        bytes_left = 2 * (BYTES_AFTER_EXIT + WINDOW)
         while piece := await self._channel.next_piece():
             bytes_left -= len(piece[1]) * bool(self._result and self._command.timeout)
             if bytes_left < 0:

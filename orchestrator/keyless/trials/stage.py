@@ -79,6 +79,9 @@ class Stage:
     ) -> None:
         redactor, mode = self.sandbox.session.redactor, _open_to_all if writable else _read_only
         packer = Packer(redactor, [*self._private, *left_out], mode)
+        if writable and self._hardened:  # the image's own folders there are root's
+            folders = [f"{target}/{path.relative_to(source)}" for path, _, _ in source.walk()][1:]
+            await self.as_root('chmod 777 "$@" 2>/dev/null || :', *folders)
         guest = await self.sandbox.guest_of(None if writable else "0")
         await guest.put_tree(target, packer.pack(source.resolve(), ""))
 

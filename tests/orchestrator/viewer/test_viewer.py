@@ -42,7 +42,14 @@ def test_a_live_run_is_shown_filtered_and_explained_as_text(browser):
         assert browser.wait_for("#rows td:nth-child(3)") == ["open", "200"]
         log.write({"type": "end", "id": stream, "status": 201, "ms": 1, "received": 5000})
         add(log, MARKUP, "foreign_credential", path=f"/{MARKUP}\u202e")
-        add(log, "b.test", "not_allowed", method="POST", path="/v1/x?y=1", advice=[{"under": "allow", "rule": MARKUP}])
+        add(
+            log,
+            "b.test",
+            "not_allowed",
+            method="POST",
+            path="/v1/x?y=1",
+            advice=[{"under": "allow", "rule": MARKUP}],
+        )
         browser.wait_for("#rows td:nth-child(3)", lambda statuses: statuses == ["403", "403", "201", "200"])
         assert browser.texts("#rows .request")[1] == f"GET {MARKUP}/{MARKUP}\\u202e"
         assert browser.evaluate("[document.title, document.querySelectorAll('img, body script').length]") == [

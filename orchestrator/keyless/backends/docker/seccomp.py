@@ -28,7 +28,7 @@ _ALLOWED = """
 
     arch_prctl capget capset execve execveat exit exit_group fork futex futex_waitv get_robust_list getcpu
     getpgid getpgrp getpid getppid getpriority getrlimit getrusage getsid gettid ioprio_get ioprio_set
-    pidfd_open prctl prlimit64 process_vm_readv process_vm_writev ptrace restart_syscall rseq
+    pidfd_open prctl process_vm_readv process_vm_writev ptrace restart_syscall rseq
     sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr sched_getparam
     sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setattr sched_setparam
     sched_setscheduler sched_yield set_robust_list set_tid_address setpgid setpriority setrlimit setsid
@@ -59,17 +59,21 @@ _SOCKET_FAMILIES = (1, 2, 10, 16, 17)
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _PERSONALITIES = (0, 8, 0x20000, 0x20008, 0xFFFFFFFF)
 _LINUX_ENOSYS = 38
+_PID_BITS = 23
 
 
 def security_options(capabilities: Collection[str] = ()) -> list[str]:
-    def allow(name: str, operator: str, value: int) -> dict[str, object]:
-        argument = {"index": 0, "op": operator, "value": value, "valueTwo": 0}
+    def allow(name: str, operator: str, value: int, masked: int = 0) -> dict[str, object]:
+        argument = {"index": 0, "op": operator, "value": value, "valueTwo": masked}
         return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [argument]}
 
     rules = [
         {"names": _ALLOWED + ["chroot"] * ("SYS_CHROOT" in capabilities), "action": "SCMP_ACT_ALLOW"},
         *(allow("socket", "SCMP_CMP_EQ", family) for family in _SOCKET_FAMILIES),
         *(allow("personality", "SCMP_CMP_EQ", persona) for persona in _PERSONALITIES),
+        # Its own limits, and any other process's but the guest's, from which each later command has them.
+        allow("prlimit64", "SCMP_CMP_EQ", 0),
+        *(allow("prlimit64", "SCMP_CMP_MASKED_EQ", 1 << bit, 1 << bit) for bit in range(1, _PID_BITS)),
         allow("clone", "SCMP_CMP_MASKED_EQ", _NEW_NAMESPACE_FLAGS),
         # A filter cannot read clone3's flags. "Not implemented" makes the C library use clone.
         {"names": ["clone3", "io_uring_setup"], "action": "SCMP_ACT_ERRNO", "errnoRet": _LINUX_ENOSYS},

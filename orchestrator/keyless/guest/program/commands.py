@@ -8,17 +8,18 @@ import os
 import signal
 import subprocess
 import termios
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from . import families
-from .framing import CHUNK_BYTES, DATA, ERRORS, WINDOW, Channel
+from .framing import BYTES_AFTER_EXIT, CHUNK_BYTES, DATA, ERRORS, Channel
 from .loop import Broken, Lot, cancel, readable, start, write_all
 
 _CANNOT_EXECUTE, _NOT_FOUND, _KILLED = 126, 127, 137
-_AFTER_EXIT_SECONDS = 0.1  # for a `tee` that the command wrote through
+_END_SECONDS, _QUIET_SECONDS, _FILTER_SECONDS = 0.02, 0.3, 2.0
 _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
@@ -27,7 +28,7 @@ class Commands:
         self._expendable = expendable
         self._counters = [path for path in _OOM_COUNTERS if is_contained and os.path.exists(path)]
         self._exits: dict[int, asyncio.Future[int]] = {}
-        self._left_behind: list[int] = []  # the groups that have outlived their commands, oldest first
+        self._left_behind: list[int] = []  # the groups that have outlived their commands
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     async def run(
@@ -39,12 +40,13 @@ class Commands:
             try:
                 pid = await self._spawn(channel, argv, cwd, env, far)
             except OSError as error:
-                if error.filename == cwd or not error.filename or error.errno == errno.E2BIG:
+                if not (error.filename and os.access(f"{cwd}/.", os.X_OK)) or error.errno == errno.E2BIG:
                     raise
                 is_missing = error.errno == errno.ENOENT
                 words = f"keyless: {argv[0]}: {'not found' if is_missing else error.strerror}"
                 await channel.send(os.fsencode(words + ("\r\n" if terminal else "\n")), ERRORS)
                 return {"code": _NOT_FOUND if is_missing else _CANNOT_EXECUTE}
+            own_input = os.fstat(near[0]).st_ino
             ours.pop_all()
         exited = self._exits[pid] = asyncio.get_running_loop().create_future()
         channel.note(pid=pid)
@@ -57,10 +59,14 @@ class Commands:
         self._left_behind = list(filter(lambda group: families.is_there(-group), [*self._left_behind, pid]))
         code = exited.result() if exited.done() else _KILLED
         channel.note(code=code, ended=ended, oom_kills=self._oom_kills() - kills)
+        for output in outputs:
+            output.bytes_left = BYTES_AFTER_EXIT
         await cancel(feeding)
         if terminal:
             os.close(near[0])
-        await asyncio.gather(*(output.finish() for output in outputs))
+        _, unended = await asyncio.wait([output.forwarding for output in outputs], timeout=_END_SECONDS)
+        patience = _FILTER_SECONDS if unended and families.has_a_filter(pid, own_input) else 0
+        await asyncio.gather(*(output.finish(patience) for output in outputs))
         return {}
 
     async def end(self, channel: Channel | None = None, leader: int | None = None) -> dict[str, Any]:
@@ -88,9 +94,8 @@ class Commands:
                         else None,
                     )
             except BlockingIOError:
-                if not self._left_behind:
+                if not await families.make_room(self._exits):
                     raise OSError(errno.EAGAIN, "the sandbox is at its process limit: raise --pids") from None
-                await families.end(self._left_behind.pop())
                 self._reap()
                 await channel.send(b"keyless: at the process limit, so a background job was ended\n", ERRORS)
             except OSError as error:
@@ -121,29 +126,32 @@ class _Output:
     def __init__(self, descriptor: int, channel: Channel, kind: int) -> None:
         self._descriptor = descriptor
         self._lot = Lot()
-        self._bytes_left = math.inf
+        self._patience = math.inf  # for all the waits for more, but not those for the reader
         self._has_ended = False
-        self._forwarding = start(self._forward(channel, kind))
+        self.bytes_left = math.inf
+        self.forwarding = start(self._forward(channel, kind))
 
-    async def finish(self) -> None:
-        """The command has exited, so the rest of what it wrote is in the pipe."""
-        if not self._forwarding.done():
-            await asyncio.wait([self._forwarding], timeout=_AFTER_EXIT_SECONDS)
-        self._bytes_left = WINDOW + CHUNK_BYTES  # more than a pipe holds
+    async def finish(self, patience: float) -> None:
+        """The command has exited, so the rest of what it wrote is in the pipe, or in a filter."""
+        self._patience = patience
         self._lot.unpark_all()
-        await self._forwarding
+        await self.forwarding
         os.close(self._descriptor) if self._has_ended else start(self._discard())
 
     async def _forward(self, channel: Channel, kind: int) -> None:
-        with suppress(Broken):
-            while self._bytes_left > 0 and not self._has_ended:
+        with suppress(Broken, TimeoutError):
+            while self.bytes_left > 0:
                 if data := self._read():
-                    self._bytes_left -= len(data)
+                    self.bytes_left -= len(data)
                     await channel.send(data, kind)
-                elif self._bytes_left < math.inf:
+                elif self._has_ended or self._patience <= 0:
                     return
-                elif not self._has_ended:
+                elif self._patience == math.inf:
                     await readable(self._descriptor, self._lot)
+                else:
+                    since = time.monotonic()
+                    await asyncio.wait_for(readable(self._descriptor, self._lot), _QUIET_SECONDS)
+                    self._patience -= time.monotonic() - since
 
     async def _discard(self) -> None:
         while not self._has_ended:

@@ -3,12 +3,21 @@
 import asyncio
 import os
 import signal
+import stat
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 _GRACE_SECONDS = 1.0
 _PATIENCE_SECONDS = 10.0
+
+
+class _Process(NamedTuple):
+    parent: int
+    session: int
+    threads: int
 
 
 async def end(leader: int | None) -> bool:
@@ -69,18 +78,54 @@ def _send_as_its_user(target: int, number: int) -> bool:
     return True
 
 
+def has_a_filter(leader: int, own_input: int) -> bool:
+    """Whether one of its processes reads a pipe, as a `tee` does that the command wrote through."""
+    for pid in _family(leader, set()):
+        with suppress(OSError):
+            if stat.S_ISFIFO((found := os.stat(f"/proc/{pid}/fd/0")).st_mode) and found.st_ino != own_input:
+                return True
+    return False
+
+
+async def make_room(running: Collection[int]) -> bool:
+    """Ends the background job that holds most of our processes. False if running commands are what holds them."""
+    table = _table()
+    ours, sizes = _with_descendants(table, [os.getpid()]), Counter[int]()
+    busy = _with_descendants(table, [pid for pid, each in table.items() if each.session in running])
+    for pid in ours - busy - {os.getpid()}:
+        sizes[table[pid].session] += table[pid].threads
+    session, size = max(sizes.items(), key=lambda each: each[1], default=(0, 0))
+    if 2 * size > sizes.total() + sum(table[pid].threads for pid in busy):
+        return await end(session)
+    return bool(sizes) and not running and await end(None)
+
+
 def _family(leader: int | None, known: set[int]) -> set[int]:
     """The live processes of the leader's session, those already known, and all their descendants."""
-    children, members, own = dict[int, list[int]](), [], os.getpid()
+    table, own = _table(), os.getpid()
+    members = [
+        pid
+        for pid, each in table.items()
+        if pid in known or (each.session == leader if leader else own in (1, each.parent))
+    ]
+    return _with_descendants(table, members)
+
+
+def _table() -> dict[int, _Process]:
+    table = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())):
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError, IndexError):
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-                fields = stat.read(4096).rpartition(b")")[2].split()
-            parent, session, threads = int(fields[1]), int(fields[3]), int(fields[17])
-            if pid != own and (fields[0] != b"Z" or threads > 1):
-                children.setdefault(parent, []).append(pid)
-                if pid in known or (session == leader if leader else own in (1, parent)):
-                    members.append(pid)
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                fields = file.read(4096).rpartition(b")")[2].split()
+            if pid != os.getpid() and (fields[0] != b"Z" or int(fields[17]) > 1):
+                table[pid] = _Process(int(fields[1]), int(fields[3]), int(fields[17]))
+    return table
+
+
+def _with_descendants(table: dict[int, _Process], members: list[int]) -> set[int]:
+    children = dict[int, list[int]]()
+    for pid, each in table.items():
+        children.setdefault(each.parent, []).append(pid)
     for member in members:
         members += children.pop(member, ())
     return set(members)

@@ -65,6 +65,8 @@ async def put_tree(channel: Channel, path: str) -> None:
             if not os.path.isdir(place):
                 _remove(place)
                 os.mkdir(place)
+            elif not os.access(place, os.W_OK | os.X_OK):
+                _stamp(place, 0o700, mtime)
             folders.append((place, mode, mtime))
         elif kind == LINK:
             _remove(place)
@@ -72,8 +74,12 @@ async def put_tree(channel: Channel, path: str) -> None:
         else:
             _remove(place)
             with _regular(place, "wb") as file:
-                while size and (data := await take(size, whole=False)):
-                    size -= _write_all(file, data)
+                try:
+                    while size and (data := await take(size, whole=False)):
+                        size -= _write_all(file, data)
+                finally:
+                    if size:
+                        _remove(place)
                 _stamp(file.fileno(), mode, mtime)
     for folder in reversed(folders):  # last, as one may be read-only
         _stamp(*folder)
@@ -127,8 +133,12 @@ def _regular(path: str, mode: str) -> FileIO:
 
 def _write_all(file: FileIO, data: bytes) -> int:
     rest = memoryview(data)
-    while rest:
-        rest = rest[file.write(rest) :]
+    try:
+        while rest:
+            rest = rest[file.write(rest) :]
+    except OSError as error:
+        cause = "it is over the disk budget: raise --disk" if error.errno == errno.EFBIG else error.strerror
+        raise OSError(error.errno, cause, file.name) from None
     return len(data)
 
 

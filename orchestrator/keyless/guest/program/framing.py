@@ -16,6 +16,7 @@ OPEN, DATA, ERRORS, ANSWER, NOTE, CREDIT, END, CLOSE, RESET, DATAGRAM = range(10
 WINDOW = 1024**2  # neither end sends more on a channel than this before the other has taken it
 CHUNK_BYTES = 256 * 1024
 REQUEST_BYTES = 16 * 1024**2
+BYTES_AFTER_EXIT = 4 * 1024**2  # of each of a command's outputs: more than a pipe and a filter hold
 NOTE_BYTES = 16 * 1024
 BACKLOG_BYTES = 2 * 1024**2
 

@@ -2,14 +2,11 @@
 
 import asyncio
 import socket
-import struct
 from contextlib import suppress
 
 from .loop import Stdio, start
-from .sidecar import MOST_CONNECTIONS
+from .sidecar import MOST_CONNECTIONS, PLACE
 from .sockets import carry
-
-PLACE = struct.Struct("!H4s")  # a port and an address, before each datagram's message
 
 _SO_ORIGINAL_DST = 80
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ ADDRESS = "198.18.0.1"
 PORT = 1  # no server of the sandbox's is likely to want this one
 HANDOVER_PATH = "/handover/socket"
 MOST_CONNECTIONS = 600
-SENDER_BYTES = 6  # before each DNS message that is relayed
+PLACE = struct.Struct("!H4s")  # a port and an address, as before each DNS message that is relayed
 
 _AF_VSOCK = 40
 _IFF_UP = 1

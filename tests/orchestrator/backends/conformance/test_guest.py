@@ -66,9 +66,13 @@ def test_the_guest_has_what_a_command_has_and_is_out_of_its_reach(options):
             == b"0\n1\n2\n3\n2\n"
         )
         attempts = """for attempt in 'cat /proc/1/environ' 'head -c1 /proc/1/mem' 'readlink /proc/1/fd/1' \
-            'touch /.keyless/runtime/x' 'mv /.keyless /moved'; do $attempt >/dev/null 2>&1 && echo "$attempt"; done
+            'touch /.keyless/runtime/x' 'mv /.keyless /moved' 'prlimit --pid 1 --fsize=0'
+            do $attempt >/dev/null 2>&1 && echo "$attempt"; done
             for name in KILL STOP INT TERM SEGV ABRT; do kill -$name 1; done"""
-        assert (box.exec(attempts).stdout, box.exec("echo alive").stdout) == (b"", b"alive\n")
+        assert (box.exec(attempts).stdout, box.exec("prlimit --pid $$ --core=0 && echo alive").stdout) == (
+            b"",
+            b"alive\n",
+        )
 
 
 @pytest.mark.parametrize(("root", "user"), [(False, None), (True, None), (False, "0"), (True, "nobody")])
@@ -94,11 +98,11 @@ def test_a_fork_bomb_in_the_background_gives_way_to_the_next_command():
     bomb = (
         "import os, time\nwhile True:\n try: os.fork()\n except OSError: open('full', 'w'); time.sleep(.01)"
     )
-    with Sandbox(pids=64) as box:
-        box.exec(["sh", "-c", 'python3 -c "$0" >/dev/null 2>&1 &', bomb])
+    with Sandbox(pids=64, setup="sleep 600 &") as box:
+        box.exec(["sh", "-c", 'setsid python3 -c "$0" >/dev/null 2>&1 &', bomb])
         eventually(lambda: box.list_dir() == ["full"])
         eventually(lambda: b"a background job was ended" in box.exec(["true"]).stderr)
-        assert box.exec("pgrep -c python3").stdout == b"0\n"
+        assert box.exec("pgrep -c python3; pgrep -c sleep").stdout == b"0\n1\n"
 
 
 @pytest.mark.limits
@@ -120,7 +124,11 @@ def test_what_is_left_behind_keeps_running_and_printing():
 def test_scripts_large_arguments_and_odd_names_work(box):
     box.write_file("bare", "echo $1")
     box.write_file("caf\udce9", "")
-    assert [box.exec(["./bare"]).exit_code, box.exec("chmod +x bare").exit_code] == [126, 0]
+    assert [box.exec(argv).exit_code for argv in (["./bare"], ["/workspace"], "chmod +x bare")] == [
+        126,
+        126,
+        0,
+    ]
     assert (box.exec(["./bare", "\udcff"]).stdout, box.list_dir()) == (b"\xff\n", ["bare", "caf\udce9"])
     assert len(box.exec(["echo", *["é" * 50_000] * 12]).stdout) == 12 * 100_001
 
@@ -173,3 +181,23 @@ def test_many_first_runs_at_once_and_a_fill_that_was_cut_short(engine, monkeypat
     assert first_run(None) == b"ran\n"
     for each in (name, f"{name}-whole"):
         engine.remove_volume(each)
+
+
+def test_what_a_command_wrote_through_a_filter_arrives_and_a_flood_does_no_harm(box):
+    script = 'exec > >(while read line; do /bin/echo "$line"; done); seq 200'
+    assert len(box.exec(["bash", "-c", script]).stdout.split()) == 200
+    assert box.exec("timeout 2 cat /dev/zero | cat &", timeout=30, max_output=1).outcome == "exited"
+
+
+def test_a_second_copy_enters_read_only_folders_and_one_over_the_budget_is_named(tmp_path):
+    (tmp_path / "shut").mkdir()
+    (tmp_path / "shut/file").write_text("a")
+    (tmp_path / "shut").chmod(0o555)
+    with Sandbox(disk="16m") as box:
+        for _ in range(2):
+            box.copy_in(tmp_path / "shut", ".")
+        (tmp_path / "large").write_bytes(bytes(17 * 1024**2))
+        with pytest.raises(OSError, match=r"raise --disk: '/workspace/.*large'"):
+            box.copy_in(tmp_path / "large", ".")
+        assert box.list_dir() == ["shut"]
+    (tmp_path / "shut").chmod(0o755)
