@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from keyless_gateway.admission.advice import advised as advised
     from keyless_gateway.admission.facts import SENT as SENT, Facts as Facts, Sighting as Sighting
     from keyless_gateway.admission.grants import Grant as Grant
+    from keyless_gateway.admission.heads import could_be_a_key as could_be_a_key
     from keyless_gateway.admission.snapshot import Snapshot as Snapshot
     from keyless_gateway.admission.verdict import admit as admit
     from keyless_gateway.audit.chain import (
@@ -65,6 +66,7 @@ else:
         "admission.advice": "advised",
         "admission.facts": "SENT Facts Sighting",
         "admission.grants": "Grant",
+        "admission.heads": "could_be_a_key",
         "admission.snapshot": "Snapshot",
         "admission.verdict": "admit",
         "audit.chain": "public_pem read_public_key signing_key",

@@ -136,6 +136,12 @@ class SandboxOptions(Section):
     """A folder that /workspace is copied to at the end."""
     mount: OneOrMany[Annotated[Mount, BeforeValidator(_mount, str | Mount)]] = []
     """Folders to share live, each as DIR[:TARGET][:ro]."""
+    hide: OneOrMany[Trimmed] = []
+    """Patterns, as in .gitignore, of what is not shared."""
+    own: OneOrMany[Trimmed] = []
+    """Folders in a shared one, in whose place the sandbox gets its own."""
+    reveal: OneOrMany[Trimmed] = []
+    """Files and folders to share as they are, which would be masked or replaced."""
     setup: OneOrMany[str] = []
     """Shell commands to run in the sandbox at each start."""
     env: Variables = {}

@@ -14,7 +14,7 @@ from keyless.backends.docker.clients import open_client
 from tests.support import toolbox
 from tests.support.api import running_api
 from tests.support.cli import KEYLESS, keyless
-from tests.support.folders import give_away
+from tests.support.folders import give_away, sh
 from tests.support.matrix import BACKEND
 from tests.support.pki import HOST, KEY
 
@@ -121,4 +121,19 @@ def project(tmp_path):
     subprocess.run(["git", "init", "-q", folder := tmp_path / "project"], check=True)
     (folder / "code").write_text("one\n")
     give_away(folder)
+    return folder
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch, named_removed):
+    """The working folder, with one commit. Its user is `me`."""
+    (settings := tmp_path / "gitconfig").write_text(
+        "[user]\nname = me\nemail = me@example.test\n[safe]\ndirectory = *\n[init]\ndefaultBranch = main\n"
+        '[protocol "file"]\nallow = always\n'
+    )
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(settings))
+    (folder := tmp_path / "work" / "project").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TEST_FOLDER", str(folder.parent))
+    sh("git init -q; mkdir old; echo one | tee code gone old/file; git add .; git commit -qm one")
     return folder

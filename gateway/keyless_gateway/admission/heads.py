@@ -52,13 +52,13 @@ def _strangers(text: bytes, placeholders: list[bytes], *, is_basic: bool) -> tup
     for placeholder in placeholders:
         text = text.replace(placeholder, b"\0")
     if is_basic and b"\0" not in (password := text.partition(b":")[2]) and not _FILLER.fullmatch(password):
-        words = [password, *filter(_could_be_a_key, _WORD.findall(text.partition(b":")[0]))]
+        words = [password, *filter(could_be_a_key, _WORD.findall(text.partition(b":")[0]))]
     else:
-        words = list(filter(_could_be_a_key, _WORD.findall(text)))
+        words = list(filter(could_be_a_key, _WORD.findall(text)))
     return tuple(word.decode(errors="replace") for word in words)
 
 
-def _could_be_a_key(word: bytes) -> bool:
+def could_be_a_key(word: bytes) -> bool:
     """As against a name, which is short, an address, or made of words."""
     if len(word) < 16 or _EMAIL.fullmatch(word):
         return False

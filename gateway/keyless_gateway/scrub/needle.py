@@ -1,6 +1,7 @@
 """The forms in which one real value can come back, and what replaces each."""
 
 import base64
+import hashlib
 import re
 import string
 from collections.abc import Sequence
@@ -59,6 +60,7 @@ class Needle:
         plain = max(_NEVER_ESCAPED.findall(value), key=len)
         self.placeholder = placeholder
         self.secret = secret
+        self.digest = hashlib.sha256(value).digest()
         self._value = value
         self._starts_in_public = len(public) > 1
         self.changes_length = plain != value or len(placeholder) != len(value)

@@ -1,5 +1,6 @@
 """Keeps real values out of what the host itself puts in a sandbox or a log."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -19,9 +20,17 @@ class Redactor:
     def has_values(self) -> bool:
         return bool(self.scrubber.needles)
 
+    def fingerprint(self, salt: bytes) -> str:
+        """It tells one set of values from another, and is slow to guess from."""
+        digests = b"".join(sorted(needle.digest for needle in self.scrubber.needles))
+        return hashlib.scrypt(digests, salt=salt, n=2**12, r=8, p=1, dklen=16).hex()
+
+    def finder(self) -> StreamScrubber:
+        return StreamScrubber(self.scrubber, keep_length=True)
+
     def secrets_in(self, chunks: Iterable[bytes]) -> list[str]:
         """The names of those whose values the text holds, in any form that is scrubbed."""
-        stream = StreamScrubber(self.scrubber, keep_length=True)
+        stream = self.finder()
         for chunk in chunks:
             stream.feed(chunk)
         stream.feed(b"", ends_message=True)
@@ -36,7 +45,7 @@ class Redactor:
 
     def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """It keeps the length."""
-        stream = StreamScrubber(self.scrubber, keep_length=True)
+        stream = self.finder()
         yield from map(stream.feed, chunks)
         yield stream.feed(b"", ends_message=True)
 

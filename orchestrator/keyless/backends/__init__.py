@@ -13,6 +13,27 @@ if TYPE_CHECKING:
     from keyless.backends.seam import Backend
 
 LOCAL = "unsafe-local"
+# What the programs that we start need, to find an engine. None of the user's secrets is among it.
+_HELPER_VARIABLES = (
+    "DOCKER_",
+    "CONTAINER",
+    "HOME",
+    "USER",
+    "PATH",
+    "XDG_",
+    "DBUS_",
+    "SSH_AUTH_SOCK",
+    "PYTHON",
+    "LD_LIBRARY_PATH",
+)
+
+
+def helper_environment(*more: str) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper().startswith((*_HELPER_VARIABLES, *more))
+    }
 
 
 def chosen(settings: Settings) -> str:

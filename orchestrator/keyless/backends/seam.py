@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from keyless.backends.buildlog import BuildLog
-from keyless.guest.client import Guest
 from keyless.guest.container import Container
 from keyless.host.progress import Progress
 from keyless.spec.furniture import Furniture
@@ -109,8 +108,11 @@ class Backend(Protocol):
 
     async def remove_volume(self, name: str) -> None: ...
 
-    def reading(self, storage: Storage, sidecar: str) -> AbstractAsyncContextManager[Guest]:
-        """A guest that can read all of it, with no network and none of a sandbox's programs."""
+    def reading(self, storage: Storage, sidecar: str) -> AbstractAsyncContextManager[Container]:
+        """One that can read all of it, with no network and none of a sandbox's programs."""
+
+    async def remove_sandbox(self, run_id: str) -> None:
+        """If its owner has left it behind."""
 
     async def remove_orphans(self) -> list[str]:
         """The names of the containers whose owners had died."""

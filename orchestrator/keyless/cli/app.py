@@ -12,7 +12,7 @@ from keyless.version import VERSION
 _COMMANDS = {
     "run": "run",
     **dict.fromkeys(("up", "exec", "cp", "ps", "stop", "rm", "gc"), "named"),
-    **{name: name for name in ("trial", "gateway", "doctor", "demo")},
+    **{name: name for name in ("diff", "trial", "gateway", "doctor", "demo")},
     "ui": "log",
     **{name: name for name in ("log", "policy", "image")},
 }

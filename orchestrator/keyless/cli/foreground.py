@@ -29,10 +29,11 @@ _INTERRUPTS_TO_GIVE_UP = 3
 class Signals:
     """Forwards signals to the command. Before there is one, or on the third interrupt, they end the run."""
 
-    def __init__(self, run: trio.CancelScope) -> None:
+    def __init__(self, run: trio.CancelScope, progress: Progress) -> None:
         self.process: Process | None = None
         self.exit_code = 0
         self._run = run
+        self._progress = progress
 
     async def watch(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         interrupts = 0
@@ -49,14 +50,15 @@ class Signals:
                     else:
                         self.exit_code = 128 + number
                         self._run.cancel()
+                        self._progress.interrupt()
 
 
 @asynccontextmanager
-async def forwarding_signals() -> AsyncIterator[Signals]:
+async def forwarding_signals(progress: Progress) -> AsyncIterator[Signals]:
     with ungrouped():
         async with trio.open_nursery() as nursery:
             with trio.CancelScope() as run:
-                await nursery.start((signals := Signals(run)).watch)
+                await nursery.start((signals := Signals(run, progress)).watch)
                 yield signals
             nursery.cancel_scope.cancel()
 
@@ -72,11 +74,11 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
             nursery.cancel_scope.cancel()
 
     allow_many_descriptors()
-    sandbox = None
+    sandbox, progress = None, Progress(quiet=quiet)
     try:
         async with (
-            forwarding_signals() as signals,
-            open_unnamed(plan, Progress(quiet=quiet)) as sandbox,
+            forwarding_signals(progress) as signals,
+            open_unnamed(plan, progress) as sandbox,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(end_when_idle, sandbox)
@@ -89,11 +91,12 @@ async def run_in_foreground(plan: Plan, quiet: bool) -> int:
     finally:
         if sandbox:
             report.summarise(sandbox.session.log, sandbox.run_id, plan.policy.path, quiet=quiet)
+            report.tell_changes(plan.settings, sandbox.run_id, quiet=quiet)
     return signals.exit_code
 
 
 async def exec_in_foreground(sandbox: SandboxCalls, command: Command) -> int:
-    async with forwarding_signals() as signals:
+    async with forwarding_signals(Progress()) as signals:
         await attach(sandbox, command, signals)
     return signals.exit_code
 

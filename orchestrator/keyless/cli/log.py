@@ -189,7 +189,7 @@ def prune(
     except ValueError as error:
         raise UsageError(f"--older-than: {error}") from None
     for log in logs:
-        print(printable(log.stem)) if dry_run else log.unlink(missing_ok=True)
+        print(printable(log.stem)) if dry_run else runs.delete(configure().settings, log)
     say(f"{'would delete' if dry_run else 'deleted'} {counted(len(logs), 'run')}")
 
 

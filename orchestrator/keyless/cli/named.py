@@ -72,7 +72,10 @@ def exec_(
     wanted = Command(command or (), user, cwd, env, given.timeout if options["timeout"] else None)
 
     async def run() -> int:
-        return await exec_in_foreground(await _running(name), wanted)
+        code = await exec_in_foreground(sandbox := await _running(name), wanted)
+        await sandbox.catch_up()
+        _pass_on_messages(_known(name))
+        return code
 
     raise typer.Exit(run_async(run))
 
@@ -95,6 +98,7 @@ def cp(
             say(note)
 
     run_async(copy)
+    _pass_on_messages(_known(from_name or to_name or ""))
 
 
 def ps(as_json: JsonFlag = False) -> None:
@@ -134,17 +138,22 @@ def rm(
 
 
 def _end_each(names: list[str], end: Callable[[Place, Settings, "Progress"], Awaitable[None]]) -> None:
+    from keyless.cli import report
     from keyless.host.progress import Progress
+    from keyless.library.named.remote import RemoteSandbox
 
     failed = False
     for place in [_known(name) for name in dict.fromkeys(names)]:
         _pass_on_messages(place)
+        about = run_async(RemoteSandbox(place.socket).about)
         try:
             run_async(end, place, configure().settings, Progress())
         except WorkspaceError as error:
             say(str(error))
             failed = True
         _pass_on_messages(place)
+        if about:
+            report.tell_changes(configure().settings, about["run"], quiet=False)
     raise typer.Exit(NO if failed else 0)
 
 

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from keyless.host import runs
+from keyless.host.files import read_record
 from keyless.host.text import counted, printable, say
 from keyless.spec.command import Exit
+from keyless.spec.settings import Settings
+from keyless.workspaces.changes import Changes
 from keyless_gateway import AuditError, Summary, read_rows
 
 if TYPE_CHECKING:
@@ -72,3 +76,9 @@ def summary_lines(summary: Summary) -> Iterator[str]:
 def _listed(counts: Counter[str]) -> str:
     shown = ", ".join(f"{name} ({count})" for name, count in counts.most_common(_MOST_LINES))
     return shown + (f" and {len(counts) - _MOST_LINES} more" if len(counts) > _MOST_LINES else "")
+
+
+def tell_changes(settings: Settings, run_id: str, *, quiet: bool) -> None:
+    changes = None if quiet else read_record(runs.changes_file(settings, run_id), Changes)
+    for line in changes.summary(run_id) if changes else ():
+        say(printable(line))

@@ -3,7 +3,7 @@
 import errno
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Annotated, Any, NoReturn, Protocol
 
@@ -142,7 +142,24 @@ class Guest:
             while batch := await trio.to_thread.run_sync(next_batch):
                 await self._patiently(channel.send(batch))
 
-    async def get_tree(self, path: str, consume: Callable[[Iterator[bytes]], None]) -> None:
+    async def remove(self, path: str) -> None:
+        """If it is there, and can be."""
+        await self._collect("remove", path, 0)
+
+    async def list_tree(
+        self, path: str, pruned_names: Sequence[str] = (), left_out: Sequence[str] = ()
+    ) -> dict[str, str]:
+        """As `trees.listing` has it."""
+        words = await self._words(
+            "list_tree", path, 2 * MOST_ENTRIES, pruned_names=pruned_names, left_out=left_out
+        )
+        if len(words) % 2 or not all(words[1::2]):
+            self.fail(NONSENSE)
+        return dict(zip(words[::2], words[1::2], strict=True))
+
+    async def get_files(
+        self, path: str, names: Sequence[str], consume: Callable[[Iterator[bytes]], None]
+    ) -> None:
         """`consume` runs in a thread."""
 
         async def receive() -> bytes:
@@ -150,8 +167,10 @@ class Guest:
                 await self._check_result(channel, path)
             return data
 
-        with closing(channel := self.open("get_tree", path=self.locate(path))):
+        with closing(channel := self.open("get_files", path=self.locate(path))):
             try:
+                await self._patiently(channel.send(os.fsencode("\0".join([*names, ""]))))
+                await channel.send_eof()
                 await trio.to_thread.run_sync(consume, iter(lambda: trio.from_thread.run(receive), b""))
             except Broken:
                 self.fail(NONSENSE)

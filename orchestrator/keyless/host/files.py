@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import resource
 import stat
@@ -9,6 +10,8 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from keyless.spec.errors import DiskError
 
@@ -78,6 +81,19 @@ def write_whole(path: Path, content: bytes) -> None:
             Path(temporary).replace(path)
         finally:
             Path(temporary).unlink(missing_ok=True)
+
+
+def write_record(path: Path, data: object) -> None:
+    write_whole(path, json.dumps(data).encode())
+
+
+def read_record[T](path: Path, kind: type[T]) -> T | None:
+    """None if it is missing or damaged."""
+    with suppress(OSError, ValueError):
+        return TypeAdapter(kind).validate_python(
+            json.loads(path.read_bytes())
+        )  # its parser takes only UTF-8 names
+    return None
 
 
 @contextmanager

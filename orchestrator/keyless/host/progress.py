@@ -1,16 +1,20 @@
 """Tells the user what slow work is under way."""
 
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from keyless.host.text import printable, say
 
 if TYPE_CHECKING:
+    import trio
     from rich.live import Live
+
+_QUICK_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -26,7 +30,9 @@ class Progress:
     """A line on stderr for each activity. On a terminal, running activities also show their latest output."""
 
     def __init__(self, *, quiet: bool = False) -> None:
+        self.was_interrupted = False
         self._quiet = quiet
+        self._scopes: list[trio.CancelScope] = []
         self._activities: list[Activity] = []
         self._live: Live | None = None
 
@@ -56,6 +62,45 @@ class Progress:
                 self._live = None
         if announced:
             self.tell(f"{activity.title}: done in {time.monotonic() - started:.0f} s")
+
+    @contextmanager
+    def meter(self, title: str, unit: str = "files") -> Iterator[Callable[..., None]]:
+        """For work that is mostly quick, and shows only once it is not. In a thread, counting can be cancelled."""
+        import trio
+
+        total, shown, due = 0.0, None, time.monotonic() + _QUICK_SECONDS
+
+        def count(more: float = 1) -> None:
+            nonlocal total, shown, due
+            total += more
+            if threading.get_ident() != own_thread:
+                trio.from_thread.check_cancelled()
+            if time.monotonic() > due:
+                shown, due = shown or stack.enter_context(self.activity(title)), time.monotonic() + 0.1
+                shown.update(f"{total:,.0f} {unit}")
+
+        with ExitStack() as stack:
+            own_thread = threading.get_ident()
+            yield count
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Only `interrupt` cancels the block, and from then on any other at once."""
+        import trio
+
+        with trio.CancelScope(shield=True) as scope:
+            self._scopes.append(scope)
+            if self.was_interrupted:
+                scope.cancel()
+            try:
+                yield
+            finally:
+                self._scopes.remove(scope)
+
+    def interrupt(self) -> None:
+        for scope in self._scopes:
+            self.was_interrupted = True
+            scope.cancel()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

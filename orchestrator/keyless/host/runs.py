@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -40,6 +41,21 @@ def link_log(settings: Settings, run_id: str, log: Path) -> None:
     """Lets `keyless log` find a run by its id, wherever its log is."""
     with suppress(OSError):
         (settings.state_folder("runs") / f"{run_id}.jsonl").symlink_to(log.absolute())
+
+
+def changes_file(settings: Settings, run_id: str) -> Path:
+    return settings.state_dir / "runs" / f"{run_id}.changes"
+
+
+def replaced_files(settings: Settings, run_id: str) -> Path:
+    """The folder that keeps what a copy out overwrote or deleted."""
+    return settings.state_dir / "runs" / f"{run_id}.replaced"
+
+
+def delete(settings: Settings, log: Path) -> None:
+    shutil.rmtree(replaced_files(settings, log.stem), ignore_errors=True)
+    for path in (changes_file(settings, log.stem), log):
+        path.unlink(missing_ok=True)
 
 
 def header_of(log: Path) -> Record:

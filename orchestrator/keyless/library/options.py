@@ -34,6 +34,9 @@ class Options(TypedDict, total=False):
     copy: _Place
     copy_out: _Place
     mount: _Place | Sequence[_Place]
+    hide: _Texts
+    own: _Texts
+    reveal: _Texts
     env: Mapping[str, str]
     setup: _Texts
     timeout: float | str

@@ -11,7 +11,7 @@ from keyless.backends.seam import Image, Launch
 from keyless.guest.client import Guest
 from keyless.guest.container import Container
 from keyless.guest.process import GuestProcess
-from keyless.host.progress import Progress
+from keyless.host.background import Background
 from keyless.host.registries import Resolved
 from keyless.sandbox import furnishing
 from keyless.sandbox.egress import Egress
@@ -20,8 +20,11 @@ from keyless.spec.errors import UsageError
 from keyless.spec.furniture import ROOT, UID
 from keyless.spec.plan import Plan
 from keyless.workspaces.copies import Copier
+from keyless.workspaces.masks import Masker
 from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.private import refuse_real_values
+from keyless.workspaces.search import Search
+from keyless.workspaces.sharing import Sharing
 from keyless_gateway import Row, read_rows
 from keyless_policies.model import Policy
 
@@ -32,7 +35,14 @@ def workdir_of(plan: Plan, image: Image) -> str:
 
 class LiveSandbox:
     def __init__(
-        self, launch: Launch, egress: Egress, container: Container, mounts: Mounts, progress: Progress
+        self,
+        launch: Launch,
+        egress: Egress,
+        container: Container,
+        mounts: Mounts,
+        sharing: Sharing,
+        search: Search,
+        masker: Masker,
     ) -> None:
         self.run_id, self.plan, self.image = launch.run_id, launch.plan, launch.image
         self.workdir = workdir_of(self.plan, self.image)
@@ -42,8 +52,10 @@ class LiveSandbox:
         self.why_stopping = "the sandbox has been stopped"
         self._egress = egress
         self._env = {"PATH": furnishing.USUAL_PATH, **self.image.env, **launch.furniture.env}
-        self._progress = progress
-        self._copier = Copier(self.plan, self.session.redactor, container)
+        self.sharing = sharing
+        self.copier = Copier(sharing.workspace, search, masker, container)
+        self._search = search
+        self._watching = trio.CancelScope()
         self._busy = 0
         self._touched = trio.current_time()
         egress.on_change = self.refurnish
@@ -93,12 +105,30 @@ class LiveSandbox:
 
     async def copy_in(self, source: str, destination: str) -> None:
         with self.busy():
-            for note in await self._copier.copy_in(source, self._whole(destination)):
-                self._progress.warn(note)
+            await self.copier.copy_in(source, self._whole(destination))
 
     async def copy_out(self, source: str, destination: str) -> list[str]:
         with self.busy():
-            return await self._copier.copy_out(self._whole(source), destination)
+            return await self.copier.copy_out(self._whole(source), destination)
+
+    def start_watching(self, background: Background) -> None:
+        async def keep_in_step() -> None:
+            with self._watching:
+                await self.sharing.keep_in_step(self.container, self._search)
+
+        background.start(keep_in_step)
+        background.start(self.sharing.watch_covers, self.container)
+
+    async def stop_watching(self) -> None:
+        async with self.sharing.turn:
+            self._watching.cancel()
+
+    async def catch_up(self, saves_changes: bool = False) -> None:
+        """Does now what would be done within seconds."""
+        await self.sharing.step(self.container, self._search, is_thorough=saves_changes)
+        if saves_changes:
+            await self.sharing.collect_changes(self.container)
+            self.sharing.workspace.save_changes()
 
     async def set_policy(self, policy: Policy, phase: str | None) -> None:
         self.container.guest.check_alive()

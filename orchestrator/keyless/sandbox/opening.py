@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-
-import trio
+from pathlib import Path
 
 from keyless import backends
 from keyless.agents.definitions import fill
-from keyless.backends.seam import Image, Launch
+from keyless.backends.seam import Image, Launch, Storage
+from keyless.host.background import open_background
+from keyless.host.files import is_within
 from keyless.host.progress import Progress
 from keyless.host.registries import Resolved
 from keyless.sandbox import furnishing
@@ -15,12 +16,16 @@ from keyless.sandbox.egress import Egress
 from keyless.sandbox.images import Images
 from keyless.sandbox.live import LiveSandbox, workdir_of
 from keyless.spec.command import Capture, Command
-from keyless.spec.errors import SetupError, UsageError
+from keyless.spec.errors import SetupError, UsageError, WorkspaceError
 from keyless.spec.furniture import HOME, HOSTNAME, Furniture
 from keyless.spec.plan import Plan
-from keyless.workspaces import acceptance
+from keyless.workspaces import acceptance, private
+from keyless.workspaces.masks import Masker
 from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.private import refuse_real_values
+from keyless.workspaces.search import Search
+from keyless.workspaces.sharing import Sharing
+from keyless.workspaces.workspace import Run, Workspace
 from keyless_certs.trust import trust_files
 from keyless_gateway import SessionHandle, ungrouped
 from keyless_policies.model import Policy
@@ -40,10 +45,22 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
         raise UsageError(
             f"{name} is both a secret and a plain variable: remove it from --env or `sandbox.env`"
         )
-    await trio.to_thread.run_sync(mounts.search, session.policy, session.redactor)
+    closed = [str(private.real(path)) for path in private.own_files(plan)]
+    workspace = Workspace(plan.store, settings, progress, Run(closed=closed), has_volume=bool(plan.volume))
+    sharing, search = Sharing(workspace), Search(session.redactor, settings, progress)
+    masker, copy_out = (
+        Masker(list(session.placeholders.values())),
+        settings.copy_out and private.real(settings.copy_out),
+    )
+    workspace.repositories.forget_mounts()
+    sources = private.source_files(session.policy)
 
     async def resolve(policy: Policy) -> Resolved:
-        mounts.refuse_sources(policy)
+        for path, name in private.source_files(policy).items():
+            if path not in sources and any(is_within(path, mount.source) for mount in mounts.all):
+                raise WorkspaceError(
+                    f"{name} is read from {path}, which can be covered only from the next start"
+                )
         return await images.resolve(policy)
 
     with ungrouped():
@@ -56,13 +73,22 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
             )
             acceptance.expose(settings, mounts.writable)
             furniture = _furniture(plan, session, mounts, images.image, furnished := egress.resolved)
-            launch = Launch(egress.run_id, plan, images.image, images.sidecar, furniture, mounts.storage())
+            volumes = {WORKSPACE: plan.volume.name} if plan.volume and mounts.unmounted([WORKSPACE]) else {}
+            workspace.run.id, is_local = egress.run_id, settings.backend == backends.LOCAL
+            storage = Storage(await sharing.lay(mounts, search, masker, is_covered=not is_local), volumes)
+            sharing.announce()
+            launch = Launch(egress.run_id, plan, images.image, images.sidecar, furniture, storage)
             container = await backend.start(stack, launch, session)
-            sandbox = LiveSandbox(launch, egress, container, mounts, progress)
+            sandbox = LiveSandbox(launch, egress, container, mounts, sharing, search, masker)
+            workspace.run.disk_budget = container.disk_budget
             if backend.shows_inodes:
-                await mounts.guards.verify(container.guest)
+                await sharing.verify(container.guest)
             await sandbox.refurnish(furnished)  # the policy may have been saved while it started
-            await _prepare(sandbox, progress)
+            await _fill(sandbox, copy_out)
+            sandbox.start_watching(await stack.enter_async_context(open_background()))
+            if plan.volume and not plan.volume.is_new:
+                await sandbox.catch_up()
+            await _set_up(sandbox, progress)
             try:
                 yield sandbox
             finally:
@@ -89,11 +115,15 @@ def _furniture(
     return Furniture(mounts.user, env, [each for each in folders if each != "/"], system_files, home_files)
 
 
-async def _prepare(sandbox: LiveSandbox, progress: Progress) -> None:
-    plan = sandbox.plan
+async def _fill(sandbox: LiveSandbox, copy_out: Path | None) -> None:
+    plan, repositories = sandbox.plan, sandbox.sharing.workspace.repositories
     if plan.settings.copy_in and (not plan.volume or plan.volume.is_new):
-        await sandbox.copy_in(f"{plan.settings.copy_in}/.", WORKSPACE)
-    for script in plan.settings.setup:
+        await sandbox.copier.copy_in(f"{plan.settings.copy_in}/.", WORKSPACE, is_first=True)
+    await repositories.start(sandbox.container, copy_out)
+
+
+async def _set_up(sandbox: LiveSandbox, progress: Progress) -> None:
+    for script in sandbox.plan.settings.setup:
         with progress.activity(f"setting up: {script}"):
             output = Capture(2000, keep_end=True)
             ending = await sandbox.process(Command(["/bin/sh", "-ec", script])).run(None, output, output)

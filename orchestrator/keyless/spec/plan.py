@@ -20,7 +20,6 @@ class Volume:
     name: str  # for unsafe-local, a folder
     is_new: bool
     was_roots: bool  # its last sandbox ran as root
-    manifest: Path
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Plan:
     name: str | None = None
     phase: str = "main"
     volume: Volume | None = None
+    store: Path | None = None  # a folder of ours, for what its workspace needs
     placeholders: Mapping[str, str] = field(default_factory=dict)  # from the sandbox's last start
     environ: Mapping[str, str] | None = field(default=None, repr=False)  # for secrets, in place of that
 

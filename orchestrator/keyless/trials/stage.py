@@ -2,6 +2,7 @@
 
 import posixpath
 import shutil
+import stat
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -124,10 +125,10 @@ class Stage:
             await trio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
 
 
-def _read_only(mode: int, path: Path) -> int:
+def _read_only(mode: int, path: str) -> int:
     """Root must still be able to delete it."""
-    return 0o755 if path.is_dir() else 0o555 if mode & 0o100 or path.suffix == ".sh" else 0o444
+    return 0o755 if stat.S_ISDIR(mode) else 0o555 if mode & 0o100 or path.endswith(".sh") else 0o444
 
 
-def _open_to_all(mode: int, path: Path) -> int:
-    return 0o777 if path.is_dir() or mode & 0o100 else 0o666
+def _open_to_all(mode: int, path: str) -> int:
+    return 0o777 if stat.S_ISDIR(mode) or mode & 0o100 else 0o666

@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from pydantic import TypeAdapter
-
-from keyless.host.files import write_whole
+from keyless.host.files import read_record, write_whole
 from keyless.spec.errors import DiskError
 from keyless_policies.options import WORKSPACE
 
@@ -47,6 +45,10 @@ class Baseline:
     def record(self, parts: Parts, fingerprint: str) -> None:
         self.prints[self._key(parts)] = fingerprint
 
+    def record_all(self, prints: Mapping[str, str]) -> None:
+        start = "".join(f"{part}/" for part in self.start)
+        self.prints |= {start + name: each for name, each in prints.items()}
+
     def is_unchanged(self, parts: Parts, in_sandbox: str) -> bool:
         """If so, whatever the host has there now is the newer."""
         return self.merges and self.get(parts) == in_sandbox
@@ -74,20 +76,25 @@ class Manifest:
     format: int = 1
     folders: dict[str, dict[str, str]] = field(default_factory=dict)  # by the host's folder, then by path
     redacted: set[str] = field(default_factory=set)  # the host's files that went in with placeholders
+    absent: set[str] = field(default_factory=set)  # the sandbox's places for what was hidden, or is its own
     sent_bytes: int = 0
+    stamps: dict[str, str] = field(default_factory=dict)  # of the sandbox's files, when all were last copied
+    stamped_for: str = ""  # the host's folder that they were copied from or to
+
+    def agree(self, folder: Path, listing: dict[str, str]) -> None:
+        self.stamps, self.stamped_for = listing, str(folder)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         """If there is none to read, nothing is known, and so nothing that differs is overwritten."""
-        with suppress(OSError, ValueError):
-            stored = json.loads(path.read_bytes())  # pydantic's parser refuses names that are not UTF-8
-            if (manifest := TypeAdapter(cls).validate_python(stored)).format == cls.format:
-                return manifest
-        return cls()
+        manifest = read_record(path, cls)
+        return manifest if manifest and manifest.format == cls.format else cls()
 
-    def save(self, path: Path, *, must_be_current: bool = True) -> None:
+    def save(self, path: Path, must_be_current: bool) -> None:
         """Raises DiskError. An outdated one could take a change for none, so it goes even then."""
-        content = json.dumps({**vars(self), "redacted": sorted(self.redacted)}).encode()
+        content = json.dumps(
+            {**vars(self), "redacted": sorted(self.redacted), "absent": sorted(self.absent)}
+        ).encode()
         try:
             write_whole(path, content)
         except DiskError:

@@ -1,12 +1,13 @@
 """The host's files and values that no sandbox or build may see."""
 
-import math
 import os
 import stat
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import IO
+
+import trio
 
 from keyless.spec.command import CHUNK_BYTES
 from keyless.spec.errors import UsageError
@@ -34,17 +35,29 @@ def source_files(policy: Policy) -> dict[Path, str]:
     }
 
 
-def values_in(path: Path, redactor: Redactor, most_bytes: float = math.inf) -> list[str]:
-    """The names of the secrets whose real values a file holds."""
+def open_file(path: str | Path) -> IO[bytes]:
+    """A sandbox that shares the folder could have put a link or a pipe there since we looked."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+
+
+def values_in(path: str | Path, redactor: Redactor) -> list[str]:
+    """The names of the secrets whose real values a file, or a link's own text, holds."""
     with suppress(OSError):
-        if (
-            redactor.has_values
-            and stat.S_ISREG((status := path.lstat()).st_mode)
-            and status.st_size <= most_bytes
-        ):
-            with path.open("rb") as file:
-                return redactor.secrets_in(iter(partial(file.read, CHUNK_BYTES), b""))
+        mode = os.lstat(path).st_mode if redactor.has_values else 0
+        if stat.S_ISLNK(mode):
+            return redactor.secrets_in([os.readlink(os.fsencode(path))])  # noqa: PTH115
+        if stat.S_ISREG(mode):
+            with open_file(path) as file:
+                return redactor.secrets_in(_chunks_of(file))
     return []
+
+
+def _chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    while data := file.read(CHUNK_BYTES):
+        yield data
+        if len(data) == CHUNK_BYTES:
+            with suppress(RuntimeError):  # outside a worker thread
+                trio.from_thread.check_cancelled()
 
 
 def kept_from_builds(

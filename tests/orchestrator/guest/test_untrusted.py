@@ -118,7 +118,7 @@ async def test_a_file_is_never_given_in_part_or_without_end(behave, error, autoj
 async def test_a_tree_that_makes_no_sense_writes_nothing(sent, tmp_path):
     async with container_with(saying(frame(DATA, 1, sent), note(), frame(CLOSE, 1))) as container:
         with pytest.raises(WorkspaceError):
-            await Unpacker(tmp_path, 1000).fetch(container.guest, "/a", None)
+            await Unpacker(tmp_path, 1000).take(container.guest, "/a", ["a"])
     assert list(tmp_path.iterdir()) == []
 
 

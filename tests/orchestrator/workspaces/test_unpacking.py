@@ -47,12 +47,13 @@ def test_modes_are_tamed(target):
     assert (target / "a").stat().st_mode & 0o7102 == 0o100
 
 
-@pytest.mark.parametrize(
-    "name", [".git", "sub/.GIT/Config", ".git/commondir", ".git/modules/m/hooks/post-checkout"]
-)
-def test_what_git_would_run_is_set_aside(target, name):
-    Unpacker(target, 100).unpack(tree((name, FILE, "x")), ())
-    assert ((target / name).exists(), (target / f"{name}.from-sandbox").exists()) == (False, True)
+@pytest.mark.parametrize("folder", [".git", "sub/.GIT", "bare"])
+@pytest.mark.parametrize("name", ["Config", "commondir", "hooks/post-checkout"])
+def test_what_git_would_run_is_set_aside(target, folder, name):
+    names = [name, "HEAD", "objects/a", "refs/a"]
+    Unpacker(target, 100).unpack(tree(*((f"{folder}/{each}", FILE, "x") for each in names)), ())
+    assert not (target / folder / name).exists()
+    assert len(list(target.glob("**/*.from-sandbox"))) == 1
 
 
 def test_a_copy_over_the_budget_or_cut_short_is_an_error_and_spares_the_old_file(target):

@@ -17,14 +17,14 @@ def test_a_copy_is_redacted_and_only_its_changes_come_back(shell, project):
     done = shell(
         """grep -lF "$TOKEN" .env same.json large; readlink link
         echo two >>code; chmod +x code; echo A=1 >>.env; mkdir new; echo made >new/file; ln -s ../code new/near
-        ln -s /etc/passwd far; echo evil >.git/hooks/pre-commit; git config core.pager evil""",
+        ln -s /etc/passwd far; mkdir .git/hooks; echo evil >.git/hooks/pre-commit; git config core.pager evil""",
         *("--copy", project, "--copy-out", project),
     )
     assert done.stdout.split() == [".env", "same.json", "large", "/etc/hostname"]
     assert [(project / name).read_text() for name in (".env", "new/near")] == [f"K={KEY}\n", "one\ntwo\n"]
     assert os.access(project / "code", os.X_OK)
     aside = {str(path.relative_to(project)) for path in project.rglob("*.from-sandbox")}
-    assert aside == {".env.from-sandbox", ".git/config.from-sandbox", ".git/hooks/pre-commit.from-sandbox"}
+    assert aside == {".env.from-sandbox"}
     assert ("evil" in (project / ".git/config").read_text(), (project / "far").is_symlink()) == (False, False)
     assert "outside the copy" in done.stderr
 
@@ -57,17 +57,12 @@ def test_copy_out_happens_after_a_time_out_and_spares_newer_work(project):
     ]
 
 
-@pytest.mark.parametrize("danger", ["source", "dotenv", "socket", "state", "settings", "log", "target"])
+@pytest.mark.parametrize("danger", ["socket", "state", "settings", "log", "target"])
 def test_a_folder_that_would_undo_a_promise_is_not_mounted(danger, project, monkeypatch):
-    source, options = {"env": "TOKEN"}, {"mount": f"{project}:ro"}
+    options = {"mount": f"{project}:ro"}
     culprit = project / "deep" / "it"
     culprit.parent.mkdir()
     match danger:
-        case "source":
-            culprit.write_text("short")
-            source = {"file": str(culprit)}
-        case "dotenv":
-            culprit.write_text(f"export OTHER='{KEY}'")
         case "socket":
             monkeypatch.chdir(culprit.parent)
             with socket.socket(socket.AF_UNIX) as sock:
@@ -80,9 +75,8 @@ def test_a_folder_that_would_undo_a_promise_is_not_mounted(danger, project, monk
             options["audit"] = culprit
         case "target":
             options["mount"], culprit = f"{project}:/etc", "under /etc"
-    policy = {"secrets": {"TOKEN": {"to": HOST, "from": source, "scrub": False}}}
     with pytest.raises(WorkspaceError, match=str(culprit)):
-        Sandbox(policy, environ={"TOKEN": KEY}, **options).start()
+        Sandbox(**options).start()
 
 
 @pytest.mark.parametrize("way", ["--mount", "--copy-out"])

@@ -2,16 +2,15 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from keyless.backends.docker import helpers, orphans, starting, watchdog
 from keyless.backends.docker.engine import ROLE_LABEL, Engine
 from keyless.backends.docker.images import DockerImages
 from keyless.backends.seam import Launch, Storage
 from keyless.guest import runtime
-from keyless.guest.client import Guest
 from keyless.guest.container import Container
 from keyless.host.background import open_background
-from keyless.spec.errors import EngineError
 from keyless_gateway import SessionHandle, ungrouped
 
 
@@ -41,19 +40,19 @@ class DockerBackend:
             await self._engine.find(self._engine.api.remove_volume, name)
 
     @asynccontextmanager
-    async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Guest]:
-        engine, mounts = self._engine, helpers.mounts_of(storage)
+    async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Container]:
+        engine, mounts, argv = self._engine, helpers.mounts_of(storage), runtime.guest_argv()
         with ungrouped():
             async with (
-                helpers.started(engine, sidecar, runtime.guest_argv(), ["DAC_OVERRIDE"], mounts) as (
-                    _,
-                    stream,
-                ),
+                helpers.started(engine, sidecar, argv, ["DAC_OVERRIDE", "CHOWN"], mounts) as (helper, stream),
                 open_background() as background,
             ):
-                guest = Guest(stream, EngineError, "the container that reads the workspace has gone")
-                background.start(guest.run)
-                yield guest
+                container = Container(stream, background, remove=partial(engine.remove, helper))
+                container.is_reader = True
+                yield container
+
+    async def remove_sandbox(self, run_id: str) -> None:
+        await self._engine.remove(f"keyless-{run_id}")
 
     async def remove_orphans(self) -> list[str]:
         return await orphans.remove_orphans(self._engine)

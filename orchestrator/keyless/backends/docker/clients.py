@@ -21,24 +21,11 @@ from docker.context import ContextAPI
 from docker.errors import DockerException
 from docker.utils import kwargs_from_env
 
+from keyless.backends import helper_environment
 from keyless.host.files import try_lock
 from keyless.spec.errors import EngineError
 
 THREADS = 64
-# What the programs that we start need, to find an engine. None of the user's secrets is among it.
-HELPER_VARIABLES = (
-    "DOCKER_",
-    "CONTAINER",
-    "HOME",
-    "USER",
-    "PATH",
-    "XDG_",
-    "DBUS_",
-    "SSH_AUTH_SOCK",
-    "PYTHON",
-    "LD_LIBRARY_PATH",
-)
-
 _CALL_SECONDS = 600
 _SERVICE_IDLE_SECONDS = 300
 _SERVICE_START_SECONDS = 30
@@ -79,14 +66,6 @@ def open_client(backend: str, runtime: str | None = None) -> tuple[Any, str]:
         pool_for = adapter.get_connection
         adapter.get_connection = lambda url, proxies=None: pool_for(api.base_url)
     return api, address
-
-
-def helper_environment(*more: str) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name.upper().startswith((*HELPER_VARIABLES, *more))
-    }
 
 
 def _podman_address(runtime: str | None) -> str:

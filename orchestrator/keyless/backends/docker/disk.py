@@ -17,6 +17,7 @@ from keyless.spec.settings import Settings
 
 _LOOK_SECONDS = 0.5
 _BLIND_SECONDS = 10
+_MOST_FAILURES = 3
 # Files changed since the start, then open files that have no name left. Hard links count once.
 _MEASURE = r"""
 cd /proc/1/root || exit
@@ -38,7 +39,7 @@ async def enforce(
     """Measuring is slow, so it waits until the disks have lost as much space as the budget has left."""
     limit, visible = container.disk_budget, _engine_folder(engine)
     folders, left, next_look = [*visible, *mounted], limit, trio.current_time() + _BLIND_SECONDS
-    free = _free(folders)
+    free, failures = _free(folders), 0
     while True:
         await trio.sleep(_LOOK_SECONDS)
         before, free = free, _free(folders)
@@ -46,18 +47,26 @@ async def enforce(
         if left < 0 or (not visible and trio.current_time() > next_look):
             began, used = trio.current_time(), await _measure(engine, sandbox, sidecar)
             next_look = began + max(_BLIND_SECONDS, 20 * (trio.current_time() - began))
+            failures = failures + 1 if used is None else 0
+            if failures == _MOST_FAILURES:
+                return await container.stop(
+                    "the sandbox was stopped, because what it has written could not be measured"
+                )
+            if used is None:
+                left = -1
+                continue
             if used > limit:
                 why = f"the sandbox was stopped, having written {size(used)}, over its budget: raise --disk"
                 return await container.stop(why)
             left = limit - used
 
 
-async def _measure(engine: Engine, sandbox: str, sidecar: str) -> int:
+async def _measure(engine: Engine, sandbox: str, sidecar: str) -> int | None:
     with suppress(EngineError, ValueError):
         started = (await engine.call(engine.api.inspect_container, sandbox))["State"]["StartedAt"]
         argv, capabilities = ["sh", "-c", _MEASURE, started], ["SYS_PTRACE", "DAC_OVERRIDE"]
-        return int(await helpers.output_of(engine, sidecar, argv, capabilities, beside=sandbox) or 0)
-    return 0
+        return int(await helpers.output_of(engine, sidecar, argv, capabilities, beside=sandbox) or b"")
+    return None
 
 
 def _engine_folder(engine: Engine) -> list[Path]:

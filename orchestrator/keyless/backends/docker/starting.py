@@ -145,7 +145,11 @@ async def _settle_owners(engine: Engine, stack: AsyncExitStack, launch: Launch) 
         for mount in helpers.mounts_of(Storage(volumes=launch.storage.volumes)):
             await helpers.give_to(engine, launch.sidecar, mount, str(user))
     for each in launch.storage.mounts if user == ROOT and not engine.is_rootless else ():
-        if not each.read_only and (status := each.source.stat()).st_uid:
+        if (
+            not each.read_only
+            and (each.source.is_dir() or each in launch.plan.settings.mount)
+            and (status := each.source.stat()).st_uid
+        ):
             owner = f"{status.st_uid}:{status.st_gid}"
             stack.push_async_callback(
                 give_back, helpers.mounts_of(Storage([each]))[0], owner, time.time() - 1

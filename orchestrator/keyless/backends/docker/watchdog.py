@@ -54,9 +54,7 @@ def _tell(process: subprocess.Popen[bytes], sign: bytes) -> None:
 @cache
 def _watchdog(pid: int, backend: str, engine: tuple[str | None, ...]) -> tuple[str, subprocess.Popen[bytes]]:
     """One for each process and engine."""
-    from keyless.backends.docker.clients import (
-        helper_environment,
-    )  # not at the top, where the program would pay for it
+    from keyless.backends import helper_environment  # not at the top, where the program would pay for it
 
     owner = f"{pid}-{os.urandom(8).hex()}"
     process = subprocess.Popen(

@@ -14,7 +14,6 @@ from keyless.backends.local.places import Places
 from keyless.backends.local.proxy import open_proxy
 from keyless.backends.seam import ImageStore, Launch, Storage
 from keyless.guest import runtime
-from keyless.guest.client import Guest
 from keyless.guest.container import Container
 from keyless.host.background import open_background
 from keyless.host.files import writing
@@ -77,12 +76,15 @@ class LocalBackend:
         shutil.rmtree(name, ignore_errors=True)
 
     @asynccontextmanager
-    async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Guest]:
+    async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Container]:
         with ungrouped():
             async with AsyncExitStack() as stack:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyless-")))
                 (places := Places(folder, _shared(storage), folder)).has_view = False
-                yield (await _container(stack, places)).guest
+                yield await _container(stack, places)
+
+    async def remove_sandbox(self, run_id: str) -> None:
+        """Its guest ended with its owner."""
 
     async def remove_orphans(self) -> list[str]:
         raise UsageError(_NO_ENGINE)

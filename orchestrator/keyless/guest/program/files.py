@@ -9,7 +9,7 @@ from contextlib import suppress
 from io import FileIO
 
 from .framing import CHUNK_BYTES, Channel
-from .trees import FILE, FOLDER, HEAD, LINK, UNREADABLE, Entry
+from .trees import FILE, FOLDER, HEAD, LINK, UNREADABLE, Entry, listing, pruning
 
 
 async def read(channel: Channel, path: str) -> None:
@@ -35,10 +35,20 @@ async def status(channel: Channel, path: str) -> None:
     await channel.send(json.dumps(about).encode())
 
 
-async def get_tree(channel: Channel, path: str) -> None:
-    os.lstat(path)
-    batch = bytearray()
-    for piece in _entries(path):
+async def remove(channel: Channel, path: str) -> None:
+    _remove(path)
+
+
+async def list_tree(channel: Channel, path: str, pruned_names: list[str], left_out: list[str]) -> None:
+    found = listing(path, pruning({*pruned_names}, {*left_out}))
+    await channel.send(os.fsencode("\0".join(map("\0".join, found.items()))))
+
+
+async def get_files(channel: Channel, path: str) -> None:
+    names, batch = bytearray(), bytearray()
+    while data := await channel.receive():
+        names += data
+    for piece in _entries(path, os.fsdecode(bytes(names)).split("\0")[:-1]):
         batch += piece
         if len(batch) >= CHUNK_BYTES:
             await channel.send(bytes(batch))
@@ -60,7 +70,7 @@ async def put_tree(channel: Channel, path: str) -> None:
     folders = []
     while head := await take(HEAD.size):
         kind, mode, mtime, size, length = HEAD.unpack(head)
-        place = os.path.join(path, os.fsdecode(await take(length)))
+        place = f"{path}/{os.fsdecode(await take(length))}"
         if kind == FOLDER:
             if not os.path.isdir(place):
                 _remove(place)
@@ -85,16 +95,14 @@ async def put_tree(channel: Channel, path: str) -> None:
         _stamp(*folder)
 
 
-def _entries(top: str) -> Iterator[bytes]:
-    pending = [""]
-    while pending:
-        name = pending.pop()
+def _entries(top: str, names: list[str]) -> Iterator[bytes]:
+    for name in names:
         path, file = os.path.join(top, name) if name else top, None
         try:
             found = os.lstat(path)
             entry = Entry(FILE, found.st_mode, int(found.st_mtime), found.st_size, name)
             if stat.S_ISDIR(found.st_mode):
-                pending += [os.path.join(name, each) for each in sorted(os.listdir(path), reverse=True)]
+                os.scandir(path).close()
                 yield entry._replace(kind=FOLDER).holding(b"")
             elif stat.S_ISLNK(found.st_mode):
                 yield entry._replace(kind=LINK).holding(os.readlink(os.fsencode(path)))

@@ -50,7 +50,8 @@ async def _serve(file_bytes: int, is_contained: bool) -> None:
     commands = Commands(standing.take_up(file_bytes, is_contained=is_contained), is_contained=is_contained)
     functions: list[Callable[..., Awaitable[dict[str, Any] | None]]] = [
         *(commands.run, commands.end, leave, sockets.connect),
-        *(files.read, files.write, files.names, files.status, files.get_tree, files.put_tree),
+        *(files.read, files.write, files.names, files.status, files.remove),
+        *(files.list_tree, files.get_files, files.put_tree),
     ]
     calls = {function.__name__: function for function in functions}
     await Stdio(accept).run()

@@ -1,1 +1,1 @@
-apt_install nftables iproute2 python3
+apt_install git iproute2 nftables python3

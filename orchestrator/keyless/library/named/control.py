@@ -83,7 +83,7 @@ class Control:
         match call:
             case "exec":
                 return await self._exec(channel, Command(**request))
-            case "list_dir" | "copy_in" | "copy_out" | "egress":
+            case "list_dir" | "copy_in" | "copy_out" | "egress" | "catch_up":
                 return await getattr(sandbox, call)(**request)
             case "read_file":
                 await channel.send(await sandbox.read_file(**request))

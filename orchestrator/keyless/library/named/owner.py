@@ -8,7 +8,7 @@ import trio
 
 from keyless.host.files import try_lock
 from keyless.host.progress import Progress
-from keyless.library.named import copy_back, volumes
+from keyless.library.named import settling, volumes
 from keyless.library.named.control import Control, listening
 from keyless.library.named.lasting import open_at
 from keyless.library.named.records import Place
@@ -16,6 +16,7 @@ from keyless.library.named.remote import RemoteSandbox
 from keyless.spec.errors import SandboxConflict
 from keyless.spec.plan import Plan
 from keyless.spec.settings import Settings
+from keyless.workspaces.workspace import Workspace
 from keyless_policies import transfer
 
 _POLL_SECONDS = 0.05
@@ -39,14 +40,16 @@ async def acquire(plan: Plan, progress: Progress, ready: Callable[[RemoteSandbox
 async def release(place: Place, settings: Settings, progress: Progress) -> None:
     """Returns once the container is gone, and its work has been copied out."""
     async with _stopped(place):
-        await copy_back.settle(place, settings, progress)
+        await settling.settle(place, settings, progress)
 
 
 async def destroy(place: Place, settings: Settings, progress: Progress, *, force: bool = False) -> None:
     """If its work cannot be copied out, the workspace stays. With `force`, that is not tried."""
     async with _stopped(place):
         if not force:
-            await copy_back.settle(place, settings, progress)
+            await settling.settle(place, settings, progress)
+        elif record := place.read():
+            await settling.look_over(place, record, Workspace(place.folder, settings, progress))
         await volumes.remove(place, settings)
 
 

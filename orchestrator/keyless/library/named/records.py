@@ -60,10 +60,6 @@ class Place:
         return self.folder / "messages"
 
     @property
-    def manifest(self) -> Path:
-        return self.folder / "manifest.json"
-
-    @property
     def owed(self) -> Path:
         """It exists while the workspace has yet to be copied out. Deleting a file needs no room."""
         return self.folder / "copy-out.json"

@@ -61,6 +61,10 @@ class RemoteSandbox:
             return about
         return None
 
+    async def catch_up(self, saves_changes: bool = False) -> None:
+        with suppress(SandboxLost):
+            await self._ask("catch_up", saves_changes=saves_changes)
+
     async def stop(self) -> None:
         with suppress(SandboxLost):
             await self._ask("stop")

@@ -13,9 +13,14 @@ def name_of(place: Place, record: Record) -> str:
     return str(place.workspace) if record.backend == backends.LOCAL else record.volume
 
 
-async def claim(place: Place, record: Record, settings: Settings, progress: Progress) -> Volume:
+async def claim(place: Place, record: Record, settings: Settings, progress: Progress) -> Volume | None:
+    """A plain run needs one only to copy it out."""
     for path in (place.messages, *place.sockets()):
         path.unlink(missing_ok=True)
+    if record.unnamed and not settings.copy_out:
+        record.volume = ""
+        place.write(record)
+        return None
     async with backends.connect(settings, record.backend) as backend:
         exists = await backend.has_volume(name := name_of(place, record))
         if record.started and not exists:
@@ -24,12 +29,13 @@ async def claim(place: Place, record: Record, settings: Settings, progress: Prog
         if not exists:
             await backend.create_volume(name)
     if is_new := not (exists and record.started):
-        place.manifest.unlink(missing_ok=True)
-    return Volume(name, is_new, record.root, place.manifest)
+        for name_of_file in ("manifest.json", "git.json"):
+            (place.folder / name_of_file).unlink(missing_ok=True)
+    return Volume(name, is_new, record.root)
 
 
 async def remove(place: Place, settings: Settings) -> None:
-    if record := place.read():
+    if (record := place.read()) and record.volume:
         async with backends.connect(settings, record.backend) as backend:
             await backend.remove_volume(name_of(place, record))
     shutil.rmtree(place.folder, ignore_errors=True)

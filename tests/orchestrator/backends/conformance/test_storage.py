@@ -9,34 +9,52 @@ import pytest
 from keyless import ContainerProvider, Sandbox, SandboxLost, WorkspaceError
 from keyless.backends.docker import watchdog
 from keyless.testing import ProviderConformance
-from keyless.workspaces.mounts import Mounts
+from keyless.workspaces.sharing import Sharing
 from tests.support.cli import json_lines, keyless
-from tests.support.folders import OWNER
+from tests.support.folders import OWNER, sh
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("named_removed")
 
 
 @pytest.mark.parametrize("flags", [[], ["--root"]])
-def test_a_mount_is_editable_on_both_sides_except_what_git_runs(project, flags):
-    script = """echo two >>code; echo new >new; chmod u+s new; git add code; git commit -qm one; id -u
-        for attempt in 'touch .git/hooks/x' 'git config a.b c' 'mv .git old' 'mv .git/hooks .git/h' 'touch /data/x'
-        do $attempt 2>/dev/null && echo "$attempt"; done; cat /data/code"""
-    done = keyless("run", *flags, "--mount", ".", "--mount", ".:/data:ro", "sh", "-c", script, cwd=project)
-    assert done.stdout.split() == ["0" if flags else str(OWNER), "one", "two"]
-    assert {path.lstat().st_uid for path in (project, *project.rglob("*"))} == {OWNER}
+def test_a_mount_is_editable_on_both_sides_but_for_git_and_keys(repository, flags):
+    sh("echo API_KEY=made-up >.env; echo private >hidden")
+    script = """echo two >code; echo new >new; chmod u+s new; git commit -qam two; id -u; git config core.pager evil
+        for attempt in 'mv .git other' 'rm .env' 'touch /data/x' 'touch /.keyless-git/*/objects/info'
+        do $attempt 2>/dev/null && echo "$attempt"; done; cat /data/code .env /data/.env hidden"""
+    done = keyless(
+        "run", *flags, "--mount", ".", "--mount", ".:/data:ro", "--hide", "hidden", "sh", "-c", script
+    )
+    assert done.stdout.split() == ["0" if flags else str(OWNER), "two", *["API_KEY=masked-by-keyless-1"] * 2]
+    assert {path.lstat().st_uid for path in (repository, *repository.rglob("*"))} == {OWNER}
+    assert sh("git log -1 --format=%s; git config core.pager || :; cat .env").split() == [
+        "two",
+        "API_KEY=made-up",
+    ]
 
 
-def test_a_guard_swapped_for_a_link_stops_the_start(project, tmp_path, monkeypatch):
-    def search(self, *arguments):
-        honest(self, *arguments)
-        (project / ".git/hooks").rename(tmp_path / "hooks")
-        (project / ".git/hooks").symlink_to(tmp_path)
+def test_a_covered_folder_swapped_for_a_link_stops_the_start(repository, monkeypatch):
+    def announce(self):
+        sh("mv old/deep elsewhere; ln -s ../elsewhere old/deep")
+        honest(self)
 
-    honest = Mounts.search
-    monkeypatch.setattr(Mounts, "search", search)
+    sh("mkdir old/deep; echo API_KEY=made-up >old/deep/.env")
+    honest = Sharing.announce
+    monkeypatch.setattr(Sharing, "announce", announce)
     with pytest.raises(WorkspaceError, match="changed while"):
-        Sandbox(mount=project).start()
+        Sandbox(mount=repository).start()
+
+
+def test_commits_outlast_a_killed_owner(repository, background):
+    owner = background(
+        "echo two >code; git commit -qam two; echo three >code; git stash -q; echo ready; sleep 600",
+        "--mount",
+        ".",
+    )
+    owner.kill()
+    eventually(lambda: sh("git log -1 --format=%s; git show stash:code 2>/dev/null || :") == "two\nthree\n")
+    eventually(lambda: json_lines("ps", "--json") == [])
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from keyless import ContainerProvider, Sandbox, WorkspaceError
-from tests.support.cli import KEYLESS, json_lines, keyless, own_mounts
+from tests.support.cli import json_lines, keyless, own_mounts
+from tests.support.folders import files, sh
 from tests.support.matrix import BACKEND
 from tests.support.pki import KEY
 from tests.support.waiting import eventually
@@ -21,23 +21,9 @@ BOTH_WAYS = ("--copy", ".", "--copy-out", ".")
 pytestmark = pytest.mark.usefixtures("named_removed")
 
 
-def sh(script):
-    env = {**os.environ, "PATH": f"{Path(KEYLESS).parent}:{os.environ['PATH']}"}
-    return subprocess.check_output(["sh", "-ec", script], text=True, env=env)
-
-
-def files(folder):
-    paths = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_text(errors="replace") for path in paths}
-
-
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    (folder := tmp_path / "project").mkdir()
-    monkeypatch.chdir(folder)
-    sh("""git init -qb main; git config user.name me; git config user.email me@example.test
-        mkdir old; echo one | tee code gone old/file; git add .; git commit -qm one""")
-    return folder
+def project(repository):
+    return repository
 
 
 def test_a_restart_leaves_the_hosts_newer_work_untouched(project):
@@ -56,9 +42,10 @@ def test_what_changed_on_both_sides_is_kept_in_both_versions_and_named_once(proj
     keyless("exec", "dev", "--", "sh", "-c", "echo theirs | tee code gone old/file; git commit -qam theirs")
     sh("echo mine >code; git rm -q gone; git commit -qam mine; git gc -q")
     said = keyless("stop", "dev").stderr
-    assert all(f"{name}.from-sandbox" in said for name in ("code", "gone", "main"))
+    assert all(f"{name}.from-sandbox" in said for name in ("code", "gone"))
+    assert "git merge keyless/" in said
     assert sh(
-        "cat code code.from-sandbox old/file; git log -1 --format=%s main; git log -1 --format=%s main.from-sandbox"
+        "cat code code.from-sandbox old/file; git log -1 --format=%s main; git log -1 --format=%s --glob=keyless"
     ).split() == ["mine", "theirs", "theirs", "mine", "theirs"]
     sh("rm gone.from-sandbox")
     keyless("up", "dev", *BOTH_WAYS, "--setup", "echo again | tee code old/file")
@@ -68,12 +55,12 @@ def test_what_changed_on_both_sides_is_kept_in_both_versions_and_named_once(proj
     ).split() == ["mine", "theirs", "again", "again"]
 
 
-def test_a_second_run_into_one_folder_keeps_an_edit_there(tmp_path):
+def test_a_second_run_into_one_folder_keeps_an_edit_there():
     def run():
         return keyless("run", "--copy", ".", "--copy-out", "../out", "sh", "-c", "echo theirs >code")
 
     run()
-    (tmp_path / "out/code").write_text("mine\n")
+    Path("../out/code").write_text("mine\n")
     assert "code.from-sandbox" in run().stderr
     assert sh("cat ../out/code ../out/code.from-sandbox code").split() == ["mine", "theirs", "one"]
     assert json_lines("ps", "--json") == []
@@ -86,15 +73,15 @@ def test_cp_spares_what_the_host_has_changed_since_it_went_in():
     assert sh("cat code code.from-sandbox gone").split() == ["mine", "theirs", "theirs"]
 
 
-def test_an_emptied_folder_is_filled_anew(tmp_path):
+def test_an_emptied_folder_is_filled_anew():
     for _ in range(2):
-        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        shutil.rmtree("../out", ignore_errors=True)
         keyless("up", "dev", "--copy", ".", "--copy-out", "../out")
         keyless("stop", "dev")
-        assert (tmp_path / "out/code").read_text() == "one\n"
+        assert Path("../out/code").read_text() == "one\n"
 
 
-def test_a_workspace_from_before_manifests_overwrites_nothing_that_differs(isolated, engine, tmp_path):
+def test_a_workspace_from_before_manifests_overwrites_nothing_that_differs(isolated, engine):
     shutil.copytree(STORED / "sandboxes", isolated / "state" / "sandboxes")
     (path,) = isolated.glob("state/sandboxes/*/record.json")
     record = json.loads(path.read_text())
@@ -109,7 +96,7 @@ def test_a_workspace_from_before_manifests_overwrites_nothing_that_differs(isola
     keyless("up", "dev", "--copy", "../seed", "--copy-out", "../seed", "--secret", "K=a.test", env={"K": KEY})
     assert keyless("exec", "dev", "printenv", "K").stdout.strip() == record["placeholders"]["K"]
     keyless("stop", "dev")
-    assert files(tmp_path / "seed") == {
+    assert files("../seed") == {
         "same": "same\n",
         "made": "made\n",
         "edited": "mine\n",
@@ -117,7 +104,7 @@ def test_a_workspace_from_before_manifests_overwrites_nothing_that_differs(isola
     }
 
 
-def test_while_the_disk_is_full_nothing_deletes_the_work(tmp_path):
+def test_while_the_disk_is_full_nothing_deletes_the_work():
     script = """mkdir ../out; mount -t tmpfs -o size=1m tmpfs ../out; make='head -c 2M /dev/zero >work'
         keyless up dev --copy-out ../out --setup "$make" 2>/dev/null
         keyless stop dev || echo "stop $?"; keyless rm dev || echo "rm $?"
@@ -164,31 +151,24 @@ def test_the_work_outlasts_a_killed_owner_and_a_lost_container(engine):
     assert sh("cat code") == "killed\n"
 
 
-def test_a_provider_keeps_a_workspace_whose_folder_is_now_a_link(tmp_path):
-    provider = ContainerProvider(copy_out=tmp_path / "out")
+def test_a_provider_keeps_a_workspace_whose_folder_is_now_a_link():
+    provider = ContainerProvider(copy_out="../out")
     provider.acquire("a").write_file("work", "done")
     sh("rmdir ../out; ln -s project ../out")
     with pytest.raises(WorkspaceError, match="replaced with a link"):
         provider.destroy("a")
     sh("rm ../out")
     provider.destroy("a")
-    assert (files(tmp_path / "out"), Path("work").exists()) == ({"work": "done"}, False)
+    assert (files("../out"), Path("work").exists()) == ({"work": "done"}, False)
 
 
 def test_hard_links_and_changes_of_kind_lose_nothing():
     with Sandbox(copy=".", copy_out=".") as box:
         box.exec("ln code twin; rm -r gone old; mkdir gone; echo inside >gone/file; ln -s code old")
         sh("echo mine >code")
-    assert sh("cat code twin gone gone.from-sandbox/file old/file; readlink old.from-sandbox").split() == [
-        "mine",
-        "one",
-        "one",
-        "inside",
-        "one",
-        "code",
-    ]
+    assert sh("cat code twin gone/file; readlink old").split() == ["mine", "one", "inside", "code"]
 
 
-def test_a_mounted_folder_is_copied_out_too(tmp_path):
+def test_a_mounted_folder_is_copied_out_too():
     keyless("run", "--mount", ".:ro", "--copy-out", "../out", "true")
-    assert (tmp_path / "out/old/file").read_text() == "one\n"
+    assert Path("../out/old/file").read_text() == "one\n"

@@ -1,0 +1,154 @@
+"""Which files hold credentials, and what a sandbox sees in their place. No I/O."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from keyless_gateway import could_be_a_key
+
+MOST_BYTES = 16 * 1024**2
+
+_CREDENTIAL_FILE = re.compile(
+    r"""(?:^|/)(?:
+        \.env([._-][^/]*)? | [^/]+\.env | \.envrc(\.\w+)? | \.dev\.vars | \.flaskenv
+      | \.npmrc | \.yarnrc(\.yml)? | [._]netrc | \.pypirc | pip\.conf | \.git-credentials | \.pgpass | \.my\.cnf
+      | id_(rsa|dsa|ecdsa|ed25519)[^/.]* | [^/]+\.(pem|key|p8|ppk|p12|pfx|jks|keystore)
+      | \.?credentials(\.(json|toml|ya?ml|ini|csv))?
+      | [^/]*(credentials|service.?account|client_secret|adminsdk|accesskeys)[^/]*\.(json|csv)
+      | [^/]+-[0-9a-f]{12}\.json | (auth|token|local\.settings|settings\.local|\.?mcp)\.json
+      | \.?secrets?(\.[\w.]*(json|toml|ya?ml))?
+      | [^/]*kubeconfig[^/]* | \.kube/config | \.aws/config | \.docker/config\.json | \.s3cfg | \.boto | \.vault-token
+      | [^/]+\.(tfvars(\.json)?|tfstate(\.backup)?) | \.terraformrc
+    )\Z""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# Most names fail this at once, which matters where there are 200,000.
+_HINT = re.compile(
+    r"env|rc|vars|conf|cred|pass|cnf|id_|key|pem|\.p[8p1f]|jks|json|secret|boto|s3cfg|token|tfstate",
+    re.IGNORECASE,
+)
+_PACKAGES = re.compile(r"(?:^|/)(?:node_modules|site-packages)/")
+_SOURCE_CODE = re.compile(r"\.(py|[cm]?[jt]sx?|go|rs|rb|md)\Z")
+
+_PRIVATE_KEY = re.compile(
+    r"(?<=PRIVATE KEY-----)[^-]+(?:-(?!----)[^-]*)*|(?<=^Private-Lines: )[\w+/=\s]+", re.MULTILINE
+)
+_VALUE = r"""(?:"(?P<double>(?:[^"\\]|\\.)*)"|'(?P<single>[^']*)'|(?P<bare>[^\s"'{\[](?:[^\r\n#]|(?<! )#)*?)(?=\s*$| +#))"""
+_SETTING = re.compile(
+    rf"""(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{{0,80}})["']?[ \t]*(?:=|:(?!//))[ \t]*{_VALUE}""", re.MULTILINE
+)
+_IN_A_URL = re.compile(r"(?<=://)[^/\s:@]*:(?P<bare>[^/\s]+)@")
+_BY_FORMAT = {
+    "netrc": re.compile(r"(?:password|account)\s+(?P<bare>\S+)"),
+    "pgpass": re.compile(r"^(?:[^:\n]*:){4}(?P<bare>[^\r\n]+)", re.MULTILINE),
+}
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SECRET_NAME = re.compile(
+    r"(key|token|secret|pass(word|wd|phrase)?|pwd|auth|authorization|credentials?|salt|pepper|cookie)s?$|^(pat|pin|pw)$"
+)
+_PLAIN_NAME = re.compile(
+    r"public|publishable|sha|hash|commit|revision|digest|uuid|id$|arn|bucket|model|image|path|file|dir$|name$|certificate",
+    re.IGNORECASE,
+)
+_PLAIN_VALUE = re.compile(
+    r"true|false|yes|no|on|off|null|none|\d{1,3}|\$\{?\w+\}?|\$\(.*|[.~]?/[a-z][a-z0-9_./-]*|<.*>",
+    re.IGNORECASE,
+)
+_TOKEN = re.compile(r"[\w+~-][\w+/~=.-]{15,}", re.ASCII)
+STAND_IN = "masked-by-keyless"
+
+
+def is_credential_file(name: str) -> bool:
+    return bool(
+        _HINT.search(name, name.rfind("/") + 1)
+        and _CREDENTIAL_FILE.search(name)
+        and not (_PACKAGES.search(name) or _SOURCE_CODE.search(name))
+    )
+
+
+@dataclass
+class Masker:
+    """A value has the same stand-in wherever it stands, so that a password and its URL still agree."""
+
+    placeholders: Collection[str]
+    _stand_ins: dict[str, str] = field(default_factory=dict)
+
+    def mask(self, name: str, content: bytes, committed: bytes) -> tuple[bytes, list[str]]:
+        """With the names of what was masked. What is committed is no secret from a sandbox that has the history."""
+        if content.replace(b"\r\n", b"\n") == committed.replace(b"\r\n", b"\n"):
+            return content, []
+        if b"\0" in content or len(content) > MOST_BYTES:
+            return f"{STAND_IN}\n".encode(), ["all of it"]
+        text, known = content.decode("latin-1"), committed.decode("latin-1")
+        spans = [
+            (start, end, label)
+            for start, end, label in sorted(_secrets_in(name, text), key=lambda span: (span[0], -span[1]))
+            if (value := text[start:end]).strip()
+            and value not in known
+            and STAND_IN not in value
+            and not any(each in value and len(value) < len(each) + 16 for each in self.placeholders)
+        ]
+        pieces, position, labels = [], 0, dict[str, None]()
+        for start, end, label in spans:
+            if start >= position:
+                stand_in = self._stand_ins.setdefault(
+                    text[start:end], f"{STAND_IN}-{len(self._stand_ins) + 1}"
+                )
+                pieces += [text[position:start], stand_in]
+                position, labels[label] = end, None
+        return "".join([*pieces, text[position:]]).encode("latin-1"), list(labels)
+
+
+def _secrets_in(name: str, text: str) -> list[tuple[int, int, str]]:
+    found = [(*each.span(), "a private key") for each in _PRIVATE_KEY.finditer(text)]
+    if "-----BEGIN" in text and name.endswith((".pem", ".key", ".p8")):
+        return found
+    patterns = [_IN_A_URL, *(pattern for ending, pattern in _BY_FORMAT.items() if name.endswith(ending))]
+    found += [
+        (*each.span("bare"), "a password")
+        for pattern in patterns
+        for each in pattern.finditer(text)
+        if not each["bare"].startswith("$")
+    ]
+    plain = []
+    for setting in _SETTING.finditer(text):
+        key, (start, end) = setting["name"], setting.span(setting.lastgroup or "")
+        last = "".join(_WORDS.findall(key)[-1:]).lower()
+        is_secret = _SECRET_NAME.search(last) or re.search(
+            r"secret_key_base|key-data|access_key_id", key, re.IGNORECASE
+        )
+        if (
+            is_secret
+            and not re.search("public|publishable", key, re.IGNORECASE)
+            and not _PLAIN_VALUE.fullmatch(text[start:end])
+        ):
+            found.append((start, end, key))
+        else:
+            plain.append((start, end, key))
+    position = 0
+    for token in _TOKEN.finditer(text):
+        while position < len(plain) and plain[position][1] <= token.start():
+            position += 1
+        key = plain[position][2] if position < len(plain) and plain[position][0] < token.end() else ""
+        if not _PLAIN_NAME.search(key):
+            found += [(start, end, key or "a key") for start, end in _keys_in(token, text)]
+    return found
+
+
+def _keys_in(token: re.Match[str], text: str) -> list[tuple[int, int]]:
+    """What looks random, be it a whole value or a part of a URL. A setting's own name is never one."""
+    start, end = token.span()
+    if (
+        named := re.match(r"[A-Za-z_][\w.-]*=(?=[^=])", token[0])
+        if not text[start - 1 : start].strip()
+        else None
+    ):
+        start += named.end()
+    if "://" not in text[max(text.rfind(" ", 0, start), text.rfind("\n", 0, start), start - 2000, 0) : start]:
+        return (
+            [(start, end)]
+            if any(could_be_a_key(part.encode()) for part in text[start:end].split("."))
+            else []
+        )
+    parts = re.finditer(r"[\w+~-]+", text[start:end])
+    return [(start + part.start(), start + part.end()) for part in parts if could_be_a_key(part[0].encode())]
