@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import logs, peers, starts, traffic
+from benchmarks import folders, logs, peers, starts, traffic
 from keyless import Sandbox
 from tests.support.cli import keyless
 
@@ -90,6 +90,33 @@ def times(folder, port, rounds):
     ]
 
 
+def sharing(folder, port, rounds):
+    empty, cluttered = (folders.repository(folder / str(count), count) for count in (0, folders.CLUTTERED))
+    first = folders.run("--mount", cluttered)
+    found = medians(
+        [
+            {"empty": folders.run("--mount", empty), "cluttered": folders.run("--mount", cluttered)}
+            for _ in range(rounds)
+        ]
+    )
+    table(["--mount", *found, "cluttered, first"], [["ms", *found.values(), first]])
+    image = keyless("image", "ls", "--default").stdout.strip()
+    small, large = (folders.copies(folders.fill(folder / "copied", count), image) for count in folders.SIZES)
+    table(
+        ["ms", *(f"{count:,} files" for count in folders.SIZES)],
+        [[way, small[way], large[way]] for way in small],
+    )
+    return [
+        target(
+            "a cluttered mount less an empty one, ms",
+            found["cluttered"] - found["empty"],
+            1000,
+            at_least=False,
+        ),
+        target("--copy of ten times the files", large["--copy"] / small["--copy"], 10, at_least=False),
+    ]
+
+
 def crowd(folder, port, rounds):
     errors, megabytes = starts.crowd(folder, port)
     name = f"{starts.CROWD} streaming sandboxes"
@@ -106,7 +133,7 @@ def log(folder, port, rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in (rates, times, crowd, log)}
+    parts = {part.__name__: part for part in (rates, times, sharing, crowd, log)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)

@@ -115,7 +115,7 @@ class Operations:
         env: Mapping[str, str] | None,
         user: str | None,
     ) -> Callable[[Sink, Sink], Awaitable[Exit]]:
-        if timeout is not None and not timeout > 0:
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError("a time-out is a number of seconds above zero, or None")
         variables = {name: str(value) for name, value in (env or {}).items()}
         wanted = Command(

@@ -76,7 +76,7 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
             volumes = {WORKSPACE: plan.volume.name} if plan.volume and mounts.unmounted([WORKSPACE]) else {}
             workspace.run.id, is_local = egress.run_id, settings.backend == backends.LOCAL
             storage = Storage(await sharing.lay(mounts, search, masker, is_covered=not is_local), volumes)
-            sharing.announce()
+            sharing.announce(stack)
             launch = Launch(egress.run_id, plan, images.image, images.sidecar, furniture, storage)
             container = await backend.start(stack, launch, session)
             sandbox = LiveSandbox(launch, egress, container, mounts, sharing, search, masker)

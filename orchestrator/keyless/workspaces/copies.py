@@ -60,6 +60,9 @@ class Copier:
             manifest.baseline(top.parent if name else top, folder).record_all(packer.sent)
         manifest.redacted.update(packer.redacted)
         manifest.absent.update(map(survey.place, (*survey.hidden, *survey.own)))
+        workspace.repositories.protect(
+            [*map(Path, packer.redacted), *map(survey.path, survey.withheld_from(""))]
+        )
         manifest.sent_bytes += packer.total
         if is_first:
             manifest.agree(top, await guest.list_tree(folder, pruned_names=[".git"]))
@@ -99,7 +102,7 @@ class Copier:
             if isinstance(host, Subfolder):
                 pairing.below, pairing.seen_as = host.below, host.seen_as
             await self._workspace.repositories.copy_in(
-                self._container, host, pairing, survey.absent_from(folder), self._search
+                self._container, host, pairing, survey.withheld_from(folder), self._search
             )
 
 

@@ -19,7 +19,7 @@ from keyless.spec.furniture import User
 from keyless.workspaces import private
 from keyless.workspaces.defusing import Defuser, is_dot_git
 from keyless.workspaces.git.exchange import Pairing
-from keyless.workspaces.git.onhost import OnHost
+from keyless.workspaces.git.onhost import OnHost, run_by_git
 from keyless.workspaces.git.repositories import Repositories
 from keyless.workspaces.git.subfolder import Subfolder
 from keyless.workspaces.search import Search, object_stores
@@ -38,18 +38,19 @@ class Share:
     source: str
     target: str
     read_only: bool
-    skipped: list[str] = field(default_factory=list)  # what the sandbox cannot change, as it is covered
-    secret: dict[str, int] = field(default_factory=dict)  # of those, the inode of each that it must not see
+    covered: dict[str, int] = field(
+        default_factory=dict
+    )  # the inode of each, as the sandbox can rename its folder
+    secret: list[str] = field(default_factory=list)  # those that it must not see
     copies: dict[str, str] = field(default_factory=dict)  # where we keep each cover whose changes come back
     stamps: dict[str, dict[str, str]] = field(default_factory=dict)  # of those, as they were made
     guarded: dict[str, int] = field(default_factory=dict)  # what git runs, with the inode of its folder
-    repositories: dict[str, int] = field(default_factory=dict)  # the inode of each .git
     trusted: dict[str, str] = field(default_factory=dict)
     made: list[str] = field(default_factory=list)  # the empty folders that mounts needed
     since: int = field(default_factory=time.time_ns)
 
     def is_covered(self, name: str) -> bool:
-        return any(name == each or name.startswith(f"{each}/") for each in self.skipped)
+        return any(name == each or name.startswith(f"{each}/") for each in self.covered)
 
 
 @dataclass
@@ -69,7 +70,6 @@ class Covers:
                 await self._private_git(
                     share, survey, "", host, is_bare=not is_dot_git(Path(mount.target).name)
                 )
-                share.skipped.append("")
                 return share
             for folder, host in survey.repositories.items():
                 await self._cover_git(share, survey, folder, host)
@@ -79,7 +79,11 @@ class Covers:
             share.trusted = {
                 name: Defuser(mount.source, {}, print).digest(name) or "" for name in survey.bare
             }
+            for each in () if share.read_only else await run_by_git(survey.holders()):
+                if survey.top in each.parents:
+                    share.guarded[str(each.relative_to(survey.top))] = 0
             await trio.to_thread.run_sync(self._cover_files, share, survey)
+            self.repositories.protect(map(survey.path, share.secret + survey.own))
         if len(self.mounts) > _MOST_COVERS:
             raise WorkspaceError(
                 f"over {_MOST_COVERS} files in {mount.source} would have to be covered: --hide their folder, or use --copy"
@@ -172,7 +176,6 @@ class Covers:
             raise WorkspaceError(f"{path} is a link, which a mount cannot cover: use --copy")
         if isinstance(host, Subfolder):
             self._mount_point(share, survey, name)
-        share.repositories[name] = path.lstat().st_ino
         if not host:
             return self._cover(
                 share,
@@ -182,9 +185,6 @@ class Covers:
                 read_only=True,
             )
         await self._private_git(share, survey, name, host)
-        for each in () if share.read_only else await host.what_it_runs():
-            if each.is_relative_to(survey.top) and each != survey.top:
-                share.guarded[str(each.relative_to(survey.top))] = 0
 
     async def _private_git(
         self, share: Share, survey: Survey, name: str, host: OnHost, *, is_bare: bool = False
@@ -207,7 +207,7 @@ class Covers:
             shutil.rmtree(own, ignore_errors=True)
             own.mkdir(parents=True)
             await self.repositories.seed(
-                host, pairing, own, survey.absent_from(folder), self.search, is_bare=is_bare
+                host, pairing, own, survey.withheld_from(folder), self.search, is_bare=is_bare
             )
             if pairing.borrows:
                 (own / "objects/info/alternates").write_text(f"{GIT_FOLDER}/{key}/objects\n")
@@ -217,7 +217,7 @@ class Covers:
             (pointer := self._new("covers", survey, name)).write_text(f"gitdir: {git_dir}\n")
             self._cover(share, survey, name, pointer, read_only=True)
         else:
-            share.skipped.append(name)
+            share.covered[name] = survey.path(name).lstat().st_ino
         self.mounts[git_dir] = Mount(
             source=own, target=git_dir
         )  # always writable, to take the host's commits
@@ -250,9 +250,8 @@ class Covers:
         is_secret: bool = False,
         read_only: bool = False,
     ) -> None:
-        share.skipped.append(name)
-        if is_secret:
-            share.secret[name] = survey.path(name).lstat().st_ino
+        share.covered[name] = survey.path(name).lstat().st_ino
+        share.secret += [name] * is_secret
         place = survey.place(name)
         self.mounts[place] = Mount(
             source=cover, target=place, read_only=read_only or (share.read_only and name not in survey.own)
@@ -283,7 +282,7 @@ class Covers:
 
     def _give(self, top: Path, *, is_deep: bool = True) -> None:
         """To the sandbox's user. One who is not root can only open it to all, within our private folder."""
-        if (self.user.uid or os.getuid()) == (owner := top.stat().st_uid) or (owner != os.getuid()):
+        if self.user.uid in (0, os.getuid()):
             return
         for name, stamp in (
             trees.listing(str(top)) if is_deep else {"": "d" if top.is_dir() else "f"}

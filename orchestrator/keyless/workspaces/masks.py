@@ -37,6 +37,10 @@ _VALUE = r"""(?:"(?P<double>(?:[^"\\]|\\.)*)"|'(?P<single>[^']*)'|(?P<bare>[^\s"
 _SETTING = re.compile(
     rf"""(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{{0,80}})["']?[ \t]*(?:=|:(?!//))[ \t]*{_VALUE}""", re.MULTILINE
 )
+# As in a connection string, a query, or a line that sets several.
+_WITHIN_A_VALUE = re.compile(
+    r"""(?<=[\s;&?"'=])(?P<name>[A-Za-z_][\w.-]{0,80})=(?:"(?P<double>[^"\n]+)"|'(?P<single>[^'\n]+)'|(?P<bare>[^\s;&"']+))"""
+)
 _IN_A_URL = re.compile(r"(?<=://)[^/\s:@]*:(?P<bare>[^/\s]+)@")
 _BY_FORMAT = {
     "netrc": re.compile(r"(?:password|account)\s+(?P<bare>\S+)"),
@@ -45,6 +49,11 @@ _BY_FORMAT = {
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_NAME = re.compile(
     r"(key|token|secret|pass(word|wd|phrase)?|pwd|auth|authorization|credentials?|salt|pepper|cookie)s?$|^(pat|pin|pw)$"
+)
+_SECRET_WORDS = {"password", "passwd", "pass", "pwd", "secret", "token", "key"}  # as in DB_PASSWORD_PROD
+_ABOUT_A_SECRET = re.compile(
+    r"ur[il]|endpoint|host|port|ttl|exp\w*|lifetime|timeout|in|seconds|minutes|hours|days|ms|age|length|size|limit|count"
+    r"|rounds|header|prefix|type|alg\w*|issuer|audience|scopes?|region|provider|backend|mode|format|version|enabled"
 )
 _PLAIN_NAME = re.compile(
     r"public|publishable|sha|hash|commit|revision|digest|uuid|id$|arn|bucket|model|image|path|file|dir$|name$|certificate",
@@ -110,21 +119,11 @@ def _secrets_in(name: str, text: str) -> list[tuple[int, int, str]]:
         for each in pattern.finditer(text)
         if not each["bare"].startswith("$")
     ]
-    plain = []
+    plain: list[tuple[int, int, str]] = []
     for setting in _SETTING.finditer(text):
-        key, (start, end) = setting["name"], setting.span(setting.lastgroup or "")
-        last = "".join(_WORDS.findall(key)[-1:]).lower()
-        is_secret = _SECRET_NAME.search(last) or re.search(
-            r"secret_key_base|key-data|access_key_id", key, re.IGNORECASE
-        )
-        if (
-            is_secret
-            and not re.search("public|publishable", key, re.IGNORECASE)
-            and not _PLAIN_VALUE.fullmatch(text[start:end])
-        ):
-            found.append((start, end, key))
-        else:
-            plain.append((start, end, key))
+        span = _value_of(setting)
+        (found if _is_secret(setting) else plain).append(span)
+    found += [_value_of(each) for each in _WITHIN_A_VALUE.finditer(text) if _is_secret(each)]
     position = 0
     for token in _TOKEN.finditer(text):
         while position < len(plain) and plain[position][1] <= token.start():
@@ -133,6 +132,27 @@ def _secrets_in(name: str, text: str) -> list[tuple[int, int, str]]:
         if not _PLAIN_NAME.search(key):
             found += [(start, end, key or "a key") for start, end in _keys_in(token, text)]
     return found
+
+
+def _value_of(setting: re.Match[str]) -> tuple[int, int, str]:
+    return *setting.span(setting.lastgroup or ""), setting["name"]
+
+
+def _is_secret(setting: re.Match[str]) -> bool:
+    name = setting["name"]
+    *earlier, last = map(str.lower, _WORDS.findall(name) or [""])
+    is_qualified = not (
+        _SECRET_WORDS.isdisjoint(earlier) or _PLAIN_NAME.search(last) or _ABOUT_A_SECRET.fullmatch(last)
+    )
+    return bool(
+        (
+            is_qualified
+            or _SECRET_NAME.search(last)
+            or re.search(r"secret_key_base|key-data|access_key_id", name, re.IGNORECASE)
+        )
+        and not re.search("public|publishable", name, re.IGNORECASE)
+        and not _PLAIN_VALUE.fullmatch(setting[setting.lastgroup or ""])
+    )
 
 
 def _keys_in(token: re.Match[str], text: str) -> list[tuple[int, int]]:

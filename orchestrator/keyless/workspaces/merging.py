@@ -8,7 +8,7 @@ from pathlib import Path
 import trio
 
 from keyless.guest.container import Container
-from keyless.workspaces.git.onhost import OnHost
+from keyless.workspaces.git.onhost import run_by_git
 from keyless.workspaces.manifest import FOLDER
 from keyless.workspaces.unpacking import Unpacker
 from keyless.workspaces.workspace import Workspace
@@ -40,13 +40,6 @@ async def merge(
         for each in listing
         if each.endswith(".git") and posixpath.basename(each) == ".git"
     ]
-    for holder in {top, *top.parents, *(top / each for each in repositories)}:
-        if (
-            holder.resolve() == holder
-            and (holder / ".git").exists()
-            and (host := await OnHost.at(holder / ".git", holder))
-        ):
-            unpacker.guarded |= {each for each in await host.what_it_runs() if each != holder}
     stamps = manifest.stamps if baseline.merges and manifest.stamped_for == str(unpacker.folder) else {}
     changed = [
         each
@@ -74,6 +67,14 @@ async def merge(
         for each in gone
         if in_the_way and not in_the_way.isdisjoint(map(str, (each, *Path(each).parents)))
     }
+    touched = {""}
+    for each in (*changed, *gone):
+        while each not in touched:
+            touched.add(each)
+            each = posixpath.dirname(each)
+    known = (Path(each.folder) for each in workspace.repositories.pairings)
+    folders = (top / each for each in touched if listing.get(each, "d")[0] != "f")
+    unpacker.guarded |= await run_by_git({*top.parents, *known, *folders})
     with workspace.progress.meter(f"copying to {top}") as unpacker.count:
         await trio.to_thread.run_sync(unpacker.delete, first)
         await unpacker.take(container.guest, place, changed, start)

@@ -4,7 +4,7 @@ import os
 import posixpath
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -16,6 +16,7 @@ from keyless.guest.container import Container
 from keyless.guest.program import trees
 from keyless.host.files import read_record, write_record, writing
 from keyless.spec.errors import ExecError, SandboxLost, WorkspaceError
+from keyless.workspaces import private
 from keyless.workspaces.covers import Covers
 from keyless.workspaces.git.side import GitError
 from keyless.workspaces.manifest import Baseline
@@ -92,8 +93,10 @@ class Sharing:
         workspace.run.mounts = [(str(each.source), each.target, each.read_only) for each in laid.values()]
         return list(laid.values())
 
-    def announce(self) -> None:
-        """Call this before the sandbox can write."""
+    def announce(self, stack: AsyncExitStack) -> None:
+        """Call this before the sandbox can write. The stack outlasts it."""
+        for watcher in self._watchers:
+            stack.enter_context(watcher.holding())
         if store := self.workspace.store:
             for number, listing in enumerate(self._listings):
                 with writing(store):
@@ -136,6 +139,7 @@ class Sharing:
                 # The end of the run tells of whatever lasts.
                 with suppress(OSError, GitError, ExecError, SandboxLost):
                     await self.sweep(is_last=False, is_thorough=is_thorough)
+                    await trio.to_thread.run_sync(self._refuse_new_keys, search)
                     await self.workspace.repositories.keep_in_step(container, search)
             except WorkspaceError as error:
                 await container.stop(f"the sandbox was stopped, because {error}")
@@ -197,7 +201,7 @@ class Sharing:
     def conclude(self, others: list[Run]) -> None:
         """`others` are the runs that may share these folders still."""
         in_use = {
-            Path(share.source, name) for run in others for share in run.shares for name in share.skipped
+            Path(share.source, name) for run in others for share in run.shares for name in share.covered
         }
         for watcher, before in zip(self._watchers, self._listings, strict=False):
             top = Path(watcher.share.source)
@@ -213,6 +217,14 @@ class Sharing:
                         (top / name).rmdir()
         if self.workspace.store:
             (self.workspace.store / RUN_FILE).unlink(missing_ok=True)
+
+    def _refuse_new_keys(self, search: Search) -> None:
+        for path in (path for watcher in self._watchers for path in watcher.new_credential_files()):
+            for name in private.values_in(path, search.redactor):
+                raise WorkspaceError(
+                    f"{path} is new and holds the real value of {name}, which it may have read. "
+                    "Start it again, and the file is covered"
+                )
 
     def _git_dirs(self) -> dict[str, str]:
         return {each.folder: each.host_git_dir for each in self.workspace.repositories.pairings}

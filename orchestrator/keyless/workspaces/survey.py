@@ -29,7 +29,7 @@ from keyless_gateway import Redactor
 MOST_REPOSITORIES = 100
 
 _MASKED, _MADE_INSIDE = "\0masked", "\0made inside"
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_ASKED = 8, 500
 
 
 @dataclass
@@ -48,6 +48,9 @@ class Survey:
     repositories: dict[str, OnHost | None] = field(default_factory=dict)  # by the folder that holds each .git
     bare: list[str] = field(default_factory=list)
     masked: dict[str, bytes] = field(default_factory=dict)
+    altered: list[str] = field(
+        default_factory=list
+    )  # the credential files that are masked, or get placeholders
     notes: list[str] = field(default_factory=list)
     # By a file's identity, so that a sandbox cannot uncover one by renaming the folder above it.
     _earlier: dict[str, str] = field(default_factory=dict)
@@ -70,6 +73,7 @@ class Survey:
         with progress.meter(f"looking through {top}") as count:
             await trio.to_thread.run_sync(survey._walk, left_out, count)
         await survey._find_repositories(may_be_part)
+        await survey._tell_of_hidden_history()
         return survey
 
     def path(self, name: str) -> Path:
@@ -78,12 +82,17 @@ class Survey:
     def place(self, name: str) -> str:
         return str(PurePosixPath(self.target, name))
 
-    def absent_from(self, folder: str) -> list[str]:
+    def withheld_from(self, folder: str) -> list[str]:
+        """What the sandbox's git there must not take for a change."""
+        names = (*self.hidden, *self.own, *self.altered)
         return [
-            name.removeprefix(f"{folder}/")
-            for name in (*self.hidden, *self.own)
-            if not folder or name.startswith(f"{folder}/")
+            name.removeprefix(f"{folder}/") for name in names if not folder or name.startswith(f"{folder}/")
         ]
+
+    def holders(self) -> set[Path]:
+        """The folders whose repositories may bear on this one."""
+        hidden = (self.path(name).parent for name in self.hidden if is_dot_git(name.rpartition("/")[2]))
+        return {*self.top.parents, *map(self.path, self.repositories), *hidden}
 
     async def mask(self, redactor: Redactor, masker: masks.Masker) -> None:
         """Real values become placeholders too, even in a file that is revealed."""
@@ -103,6 +112,7 @@ class Survey:
             ) is None:
                 continue  # it stays out altogether
             masked, labels = masker.mask(str(path), clean, await self._committed(name))
+            self.altered += [name] * (masked != content)
             if labels:
                 self.masked[name], self._reasons[trees.identity(self.listing[name])] = masked, _MASKED
                 shown = ", ".join(labels[:_MOST_NAMED]) + f" and {len(labels) - _MOST_NAMED} more" * (
@@ -236,6 +246,15 @@ class Survey:
             and self.top.is_dir()
         ):
             self.repositories |= {"": part} if (part := await self._as_part_of_a_repository()) else {}
+
+    async def _tell_of_hidden_history(self) -> None:
+        if self.hidden and (host := self.repositories.get("")):
+            paths = (f":(literal){self.path(name)}" for name in self.hidden[:_MOST_ASKED])
+            if tracked := await host.attempt("ls-files", "-z", "--", *paths):
+                name = tracked.partition("\0")[0]
+                self.notes.append(
+                    f"{name} is hidden, but git's history still holds it: to keep that out too, add --hide .git"
+                )
 
     async def _as_part_of_a_repository(self) -> Subfolder | None:
         for top in (each for each in self.top.parents if os.path.lexists(each / ".git")):

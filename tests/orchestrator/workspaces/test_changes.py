@@ -44,6 +44,14 @@ def test_a_named_sandbox_has_a_diff_while_it_runs(way):
     assert "5 files" in keyless("stop", "dev").stderr
 
 
+def test_a_commit_is_still_listed_once_the_host_has_built_on_it():
+    keyless("up", "dev", "--mount", ".")
+    keyless("exec", "dev", "--", "git", "commit", "-qm", "theirs", "--allow-empty")
+    sh("git commit -qm mine --allow-empty")
+    keyless("exec", "dev", "true")
+    assert keyless("diff", "dev").stdout.split()[2:] == ["theirs"]
+
+
 def test_what_a_copy_overwrote_or_deleted_is_kept():
     sh("echo mine >code")
     keyless("run", "--copy", ".", "--copy-out", ".", "sh", "-ec", "echo theirs >code; rm gone")

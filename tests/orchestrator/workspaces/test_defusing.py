@@ -7,7 +7,7 @@ import pytest
 from keyless import Sandbox
 from keyless.workspaces.git.configs import harmless_lines
 from tests.support.cli import keyless
-from tests.support.folders import sh
+from tests.support.folders import files, sh
 from tests.support.waiting import eventually
 
 TOOLS = """
@@ -25,18 +25,22 @@ PLANTS = {
     "link": "nested sub; mv sub/.git store; ln -s ../store sub/.git; arm store",
     "bare": "git init -q --bare sub; arm sub; git -C sub config core.bare false; git -C sub config core.worktree .",
     "unlistable": "nested sub; git add sub; arm sub/.git; chmod 100 sub",
+    "in a cover's place": "mv old moved; mkdir old; nested old/.env; git add -f old/.env; arm old/.env/.git",
+    "committed hook": "payload tools/hooks/post-checkout; git add tools; git commit -qm hook",
+    "alias": "payload tools/status",
     "hooks path": "payload tools/hooks/pre-commit",
     "hooks path's parent": "mv tools t; mkdir -p tools/hooks; payload tools/hooks/pre-commit",
     "include": "mkdir made; arm made; cat made/config >shared.config",
 }
-USE_GIT = """for folder in . sub; do
+USE_GIT = """git mine || :; git checkout -q HEAD -- tools || :; for folder in . sub; do
     git -C $folder status || :; git -C $folder commit -qm mine --allow-empty || :; done"""
 
 
 @pytest.fixture
 def guarded(repository):
-    sh("""mkdir -p tools/hooks; touch tools/hooks/keep shared.config; git add .; git commit -qm tools
-        git config core.hooksPath tools/hooks; git config include.path ../shared.config""")
+    sh("""mkdir -p tools/hooks; touch tools/hooks/keep tools/status shared.config; git add .; git commit -qm tools
+        git config core.hooksPath tools/hooks; git config include.path ../shared.config
+        git config alias.mine '!sh tools/status;'; echo A_KEY=made-up >old/.env""")
     return repository.parent / "ran"
 
 
@@ -68,6 +72,26 @@ def test_a_plant_is_defused_while_it_runs_and_after_its_owner_is_killed(guarded,
     assert owner.stdout.readline() == "again\n"
     owner.kill()
     eventually(Path("sub/.git/config.from-sandbox.2").exists)
+    sh(USE_GIT)
+    assert not guarded.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "script"),
+    [
+        (["--mount", ".", "--hide", ".git"], "payload tools/hooks/pre-commit"),
+        (["--mount", "tools:/src"], "payload /src/hooks/pre-commit"),
+        (
+            ["--copy", ".", "--copy-out", "."],
+            "rm -rf sub/.git; mkdir sub/hooks; payload sub/hooks/pre-commit",
+        ),
+    ],
+)
+def test_a_repository_that_is_not_shared_is_guarded_and_left_as_it_is(guarded, flags, script):
+    sh("git init -q sub; git -C sub config core.hooksPath hooks")
+    before = files(".git")
+    keyless("run", *flags, "sh", "-ec", TOOLS + script)
+    assert files(".git") == before
     sh(USE_GIT)
     assert not guarded.exists()
 

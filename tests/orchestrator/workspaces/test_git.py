@@ -56,10 +56,12 @@ def test_commits_cross_both_ways_while_it_runs(way):
 
 def test_where_both_sides_moved_the_advice_merges_them(capfd):
     with sharing("copy") as box:
-        inside(box, "echo theirs >gone; git commit -qam theirs")
+        inside(box, "echo theirs | tee gone new; git add .; git commit -qm theirs")
         sh("echo mine >code; git commit -qam mine")
     advice = capfd.readouterr().err.split("run `")[1].split("`")[0]
-    assert sh(f"git stash -q; {advice} -q --no-edit >/dev/null; cat code gone; {CLEAN}").split() == [
+    assert sh(
+        f"git add -A; git commit -qm all; {advice} -q --no-edit >/dev/null; cat code gone; {CLEAN}"
+    ).split() == [
         "mine",
         "theirs",
     ]
@@ -81,9 +83,13 @@ def test_cp_does_not_roll_back_what_the_host_committed_and_packed():
 
 @each_way
 def test_what_the_sandbox_rewrites_or_deletes_can_still_be_found(way, capfd):
-    sh("git branch keep $(git commit-tree -m kept HEAD^{tree})")
+    sh("git branch keep $(git commit-tree -m kept HEAD^{tree}); git tag -am note v1")
     with sharing(way) as box:
-        inside(box, "git branch -qD keep; git commit -q --amend -m amended")
+        inside(
+            box,
+            "git remote add a .; git fetch -q a; git branch -qD keep; git tag -d v1; git commit -q --amend -m amended",
+        )
+    assert "note" in sh("git for-each-ref --format='%(subject)' refs/keyless")
     assert sh(f"{LOG}; git branch --list keep; {LOG} --glob=keyless | sort").split() == [
         "amended",
         "kept",
@@ -200,6 +206,40 @@ def test_a_rebase_goes_on_after_a_restart():
     )
     keyless("rm", "dev")
     assert sh(f"{LOG}; git branch --show-current; {CLEAN}").split() == ["topic", "main", "one", "topic"]
+
+
+def test_notes_and_another_worktrees_commits_are_kept():
+    with sharing("copy") as box:
+        inside(
+            box,
+            "git notes add -m note; git worktree add -q --detach /tmp/w; git -C /tmp/w commit -qm aside --allow-empty",
+        )
+    assert {"aside", "+note"} <= {*sh(f"{LOG} -p --glob=keyless").split()}
+
+
+@each_way
+def test_the_hosts_rebase_can_be_finished_inside_with_its_autostash(way):
+    sh("""git checkout -qb topic; echo topic >code; git commit -qam topic; git checkout -q main; echo main >code
+        git commit -qam main; git checkout -q topic; echo dirty >gone; ! git rebase --autostash main""")
+    with sharing(way) as box:
+        inside(box, "echo both >code; git add code; GIT_EDITOR=: git rebase --continue")
+    assert sh(f"{LOG}; cat gone; git branch --show-current").split() == [
+        "topic",
+        "main",
+        "one",
+        "dirty",
+        "topic",
+    ]
+
+
+def test_large_files_come_with_a_second_try():
+    script = "git lfs track '*.bin'; seq 9999 >a.bin; git add .; git commit -qm large"
+    sh("git clone -q . ../out; touch ../out/.git/lfs")
+    keyless("up", "dev", "--copy", ".", "--copy-out", "../out", "--setup", script)
+    keyless("stop", "dev", code=1)
+    sh("rm ../out/.git/lfs")
+    keyless("rm", "dev")
+    assert list(files("../out/.git/lfs").values()) == [sh("seq 9999")]
 
 
 def test_a_copy_into_a_new_folder_is_a_whole_repository():

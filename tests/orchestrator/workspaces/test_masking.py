@@ -19,7 +19,8 @@ OTHER = "made-up-Zq81xT4mVb72LkPw"
 CLUTTER = f"""printf 'PORT=3000\\nSTRIPE_KEY={OTHER}\\nTOKEN={KEY}\\n' >.env; echo .env >.gitignore
     echo '//npm.example.test/:_authToken={OTHER}' >old/.npmrc; echo 'machine a login b password {OTHER}' >.netrc
     echo API_KEY=fixture-value >test.env; git add test.env; git commit -qm fixture
-    git remote add origin https://me:{OTHER}@example.test/a.git"""
+    git remote add origin https://me:{OTHER}@example.test/a.git
+    git config branch.main.remote https://{OTHER}@example.test/a.git"""
 
 
 @each_way
@@ -64,6 +65,23 @@ def test_cp_masks_and_never_writes_a_stand_in_back():
     assert OTHER in Path(".env").read_text()
 
 
+@each_way
+def test_a_stand_in_is_not_committed_by_chance_nor_checked_out_if_forced(way):
+    sh(
+        f"echo A_KEY={OTHER} >.env; echo private >notes; echo A_KEY=fixture >a.env; git add a.env; echo A_KEY=mine >a.env"
+    )
+    flags = ["run", way, ".", *["--copy-out", "."] * (way == "--copy"), "--hide", "notes", "sh", "-ec"]
+    keyless(*flags, "echo two >code; git add -A; git commit -qm two")
+    said = keyless(*flags, "git add -f .env; git commit -qm forced").stderr
+    assert sh("git show HEAD:a.env") == "A_KEY=fixture\n"
+    assert "would put a stand-in over your .env" in said
+    assert sh("git reset -q --hard; git log -1 --format=%s; cat .env notes").split() == [
+        "two",
+        f"A_KEY={OTHER}",
+        "private",
+    ]
+
+
 def test_renaming_a_folder_uncovers_nothing_at_the_next_start():
     sh(
         f"mkdir .aws; printf '[default]\\naws_secret_access_key = {OTHER}\\n' >.aws/config; echo private >old/notes"
@@ -78,6 +96,13 @@ def test_a_sandbox_stops_when_the_host_replaces_a_masked_file():
     with Sandbox(mount=".") as box:
         sh("sed -i s/3000/3001/ .env")
         with pytest.raises(SandboxLost, match="replaced on the host"):
+            box.exec("sleep 20")
+
+
+def test_a_sandbox_stops_when_the_host_adds_a_file_with_a_key(policy):
+    with Sandbox(policy, environ={"TOKEN": KEY}, mount=".") as box:
+        sh(f"echo TOKEN={KEY} >.env")
+        with pytest.raises(SandboxLost, match="may have read"):
             box.exec("sleep 20")
 
 

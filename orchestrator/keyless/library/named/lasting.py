@@ -22,6 +22,7 @@ from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.sharing import RUN_FILE
 from keyless.workspaces.workspace import Run
 from keyless_policies.errors import KeylessError
+from keyless_policies.options import WORKSPACE
 
 
 @asynccontextmanager
@@ -62,6 +63,12 @@ async def open_at(
         if record != place.read():
             place.write(record)
 
+    if settings.copy_out or any(mount.target == WORKSPACE for mount in settings.mount):
+        record.copy_out = str(private.real(settings.copy_out)) if settings.copy_out else record.copy_out
+    elif record.copy_out and not place.owed.exists():  # or `rm` would drop this start's work in silence
+        progress.warn(f"the workspace will be copied out to {record.copy_out}, as before")
+        settings = settings.model_copy(update={"copy_out": Path(record.copy_out)})
+        plan = replace(plan, configuration=replace(plan.configuration, settings=settings))
     await _settle_what_was_left(place, plan, progress)
     record.volume = record.volume or place.new_record(name, backend).volume
     record.unnamed, is_ready, ending = plan.name is None, False, ""

@@ -23,6 +23,7 @@ class Record(BaseModel):
     started: bool = False
     root: bool = False
     placeholders: dict[str, str] = {}
+    copy_out: str = ""  # the last that was given
     unnamed: bool = False  # a plain run's, which lasts only until it has been copied out
 
 

@@ -162,7 +162,7 @@ async def _reading(
     """Only a copy needs the user's own folders."""
     settings, users = (
         workspace.settings,
-        {share.target for share in workspace.run.shares if "" not in share.skipped},
+        {share.target for share in workspace.run.shares if "" not in share.covered},
     )
     mounts = [
         Mount(source=Path(source), target=target, read_only=read_only or target in users)

@@ -32,10 +32,12 @@ _SECTION = re.compile(r'\[(\w+)(?: "[\w./+@-]+")?\]')
 def for_a_sandbox(settings: Iterable[tuple[str, str]]) -> tuple[list[tuple[str, str]], list[str]]:
     """Those that it gets, and the names of those that had credentials taken out."""
     kept = [(key, value) for key, value in settings if _INTO_A_SANDBOX.fullmatch(key)]
-    clean = [
-        (key, _CREDENTIALS_IN_A_URL.sub("", value) if key.endswith("url") else value) for key, value in kept
-    ]
-    return clean, [key for key, value in kept if (key, value) not in clean]
+    clean = [(_without_credentials(key), _without_credentials(value)) for key, value in kept]
+    return clean, [after[0] for before, after in zip(kept, clean, strict=True) if before != after]
+
+
+def _without_credentials(text: str) -> str:
+    return _CREDENTIALS_IN_A_URL.sub("", text) if "://" in text else text
 
 
 def written(settings: Iterable[tuple[str, str]]) -> str:

@@ -1,18 +1,34 @@
 """Brings one repository's two sides into step. What has moved on only one is taken over, and the rest is kept in both."""
 
 import os
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Literal
 
 import trio
 
-from keyless.workspaces.git import packs
+from keyless.workspaces.git import hazards, packs
 from keyless.workspaces.git.inside import Inside
 from keyless.workspaces.git.onhost import OnHost
-from keyless.workspaces.git.side import BRANCHES, REMOTES, TAGS, Checkout, GitError, Side, State, is_id, lines
+from keyless.workspaces.git.side import (
+    AUTOSTASHES,
+    BRANCHES,
+    REMOTES,
+    TAGS,
+    Checkout,
+    GitError,
+    Side,
+    State,
+    is_id,
+    lines,
+)
 
 HOSTS = f"{REMOTES}host/"  # where a sandbox sees the host's branches that differ from its own
+_STRAY_REF = re.compile(
+    r"^(\w+) commit refs/(?!(?:heads|tags|remotes|bisect|prefetch|rewritten)/|stash$)(\S+)$", re.MULTILINE
+)
 
 type _Direction = Literal["out", "in", "both"]
 
@@ -36,6 +52,8 @@ class Pairing:
     kept: dict[str, str] = field(default_factory=dict)  # what is under refs/keyless or in the host's stash
     told: list[str] = field(default_factory=list)
     seen_as: dict[str, str] = field(default_factory=dict)
+    withheld: list[str] = field(default_factory=list)  # the host's files that the sandbox has stand-ins for
+    made: list[str] = field(default_factory=list)  # this run's commits, as seen before the host built on them
     before: list[str] = field(default_factory=list)  # the commits that are not this run's work
 
 
@@ -60,22 +78,30 @@ class Exchange:
             if not ref.startswith(REMOTES)
             and theirs.refs.get(ref) not in (ours.refs.get(ref), pairing.refs.get(ref))
         ]
-        stashes = await self._stashes() if is_last else {}
-        wanted = {*map(theirs.refs.get, changed), theirs.checkout.commit, theirs.checkout.staged, *stashes}
+        stashes, strays = (await self._stashes(), await self._strays()) if is_last else ({}, {})
+        wanted = {
+            *map(theirs.refs.get, changed),
+            theirs.checkout.commit,
+            theirs.checkout.staged,
+            *stashes,
+            *strays.values(),
+        }
         try:
-            if await self._carry(self.inside, host, wanted, theirs):
+            if await self._carry(self.inside, host, wanted, theirs) or is_last:
                 await packs.bring_large_files(self.inside, host, self.most_bytes)
             directions = {ref: await self._direction(ref, host) for ref in changed}
+            unsafe = await hazards.among(wanted - {*stashes}, host, ours, pairing.withheld)
             moves = {ref: theirs.refs.get(ref) for ref, way in directions.items() if way == "out"}
             moves = {
                 ref: new
                 for ref, new in moves.items()
-                if self._is_unmistakable(ref) and await host.accepts(ref, new)
+                if new not in unsafe and self._is_unmistakable(ref) and await host.accepts(ref, new)
             }
             await self._keep_what_is_dropped(moves)
             follows = with_files and (
                 theirs.checkout.branch or await host.accepts("HEAD", theirs.checkout.commit)
             )
+            follows = follows and unsafe.keys().isdisjoint((theirs.checkout.commit, theirs.checkout.staged))
             moved = await self._take_over(host, ours, theirs, moves, follows=bool(follows and host.top))
             await self._release(moved)
             held = {
@@ -86,14 +112,14 @@ class Exchange:
             await self._keep({_short(ref): new for ref, new in held.items()})
             for ref, commit in held.items():
                 if (is_both := directions[ref] == "both") or is_last:
-                    why = "moved on both sides" if is_both else "could not be moved on the host"
-                    kept = self._name(_short(ref)).removeprefix("refs/")
-                    advice = f"To merge it, commit or stash your changes and run `git merge {kept}`"
-                    self.tell(f"{_short(ref)} {why}, so the sandbox's is {kept}. {advice}", commit)
+                    self._tell_of_held(ref, commit, unsafe.get(commit), is_both=is_both)
             if is_last:
                 await self._keep_loose_ends(stashes)
+                await self._keep(strays, "-left")
+                for name, commit in strays.items():
+                    self.tell(f"the sandbox's {name} is kept as {self._name(name, '-left')[5:]}", commit)
         finally:
-            if changed or stashes or ours.checkout != theirs.checkout:
+            if changed or stashes or strays or ours.checkout != theirs.checkout:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(host.give_back)
 
@@ -128,6 +154,20 @@ class Exchange:
         )
         await inside.move({ref: new for ref, new in shown.items() if new != theirs.refs.get(ref)})
 
+    def _tell_of_held(self, ref: str, commit: str, hazard: str | None, *, is_both: bool) -> None:
+        kept = self._name(_short(ref)).removeprefix("refs/")
+        why = (
+            "moved on both sides"
+            if is_both
+            else "is checked out on the host"
+            if ref in self._ours.occupied
+            else "cannot move here"
+        )
+        advice = f"Commit all that `git status` shows, new files too, and run `git merge {kept}`"
+        if hazard:
+            why, advice = hazard, f"Deal with that before you run `git merge {kept}`"
+        self.tell(f"{_short(ref)} {why}, so the sandbox's is {kept}. {advice}", commit)
+
     async def _look(self) -> None:
         pairing = self.pairing
         theirs = self._theirs = await self.inside.state()
@@ -159,9 +199,8 @@ class Exchange:
         """A new tag named `main`, or a branch `origin/main`, would change what the user's commands mean."""
         name = ref.split("/", 2)[2]
         rivals = {start + name for start in (BRANCHES, TAGS, REMOTES)} - {ref}
-        return ref in self._ours.refs or not (
-            rivals & {*self._ours.refs, *self._theirs.refs} or name == "HEAD"
-        )
+        is_taken = any(each in self._ours.refs or each in self._theirs.refs for each in rivals)
+        return ref in self._ours.refs or not (is_taken or name == "HEAD")
 
     async def _carry(
         self,
@@ -212,6 +251,8 @@ class Exchange:
         if follows:
             pairing.checkout = self._theirs.checkout = self._ours.checkout = there
             if here.operation:
+                stashed = self.host.commits_in(AUTOSTASHES)
+                await self._keep({f"before/autostash-{each[:7]}": each for each in stashed}, "-host")
                 self.host.forget_operation()
         return set(moves)
 
@@ -233,14 +274,18 @@ class Exchange:
 
     async def _keep_what_is_dropped(self, moves: dict[str, str | None]) -> None:
         tips = (
-            await self.host.has(self._theirs.refs.values())
+            await self.host.has(
+                found for ref, found in self._theirs.refs.items() if not ref.startswith(REMOTES)
+            )
             if moves.keys() & self.pairing.from_host.keys()
             else ()
         )
         for ref, new in moves.items():
             if not (old := self.pairing.from_host.get(ref)) or ref not in self._ours.refs:
                 continue
-            if await self.host.attempt("rev-list", "-1", "--stdin", stdin=packs.revisions([old], tips)):
+            if ref.startswith(TAGS) or await self.host.attempt(
+                "rev-list", "-1", "--stdin", stdin=packs.revisions([old], tips)
+            ):
                 await self._keep({(name := f"before/{_short(ref)}-{old[:7]}"): old}, "-host")
                 deed = f"the sandbox {'rewrote' if new else 'deleted'} {_short(ref)}"
                 self.tell(f"{deed}. What it was is kept as {self._name(name, '-host')[5:]}")
@@ -249,13 +294,22 @@ class Exchange:
         """Oldest first, and only those that the host has not had."""
         entries = lines(await self.inside.attempt("log", "-g", "--format=%H %gs", "refs/stash", "--") or "")
         found = dict(entry.partition(" ")[::2] for entry in reversed(entries))
-        for name in ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH"):
+        for name in AUTOSTASHES:
             found[os.fsdecode(await self.inside.read(name)).strip()] = "autostash"
         return {
             each: title[:200]
             for each, title in found.items()
             if is_id(each) and each not in self.pairing.kept
         }
+
+    async def _strays(self) -> dict[str, str]:
+        """Commits that no branch or tag holds, such as notes and other worktrees' HEADs, each by a name."""
+        form = "--format=%(objectname) %(objecttype) %(refname)"
+        refs = re.findall(_STRAY_REF, await self.inside.attempt("for-each-ref", form) or "")
+        others = (await self.inside.attempt("worktree", "list", "--porcelain") or "").partition("\n\n")[2]
+        heads = re.findall(r"^HEAD (\w+)\ndetached", others, re.MULTILINE)
+        found = [*refs, *((head, f"worktree-{head[:7]}") for head in heads)]
+        return {name: commit for commit, name in found if is_id(commit)}
 
     async def _keep_loose_ends(self, stashes: dict[str, str]) -> None:
         host, there = self.host, self._theirs.checkout
@@ -266,6 +320,10 @@ class Exchange:
             self.tell(f"the sandbox left a stash, which is now in `git stash list`: {title}", stash)
         if there in (self.pairing.checkout, self._ours.checkout):
             return
+        if there.branch and there.branch != self._ours.checkout.branch and self.pairing.kind != "once":
+            self.tell(
+                f"the sandbox's files are from {_short(there.branch)}, which you are not on, so they may show as changes"
+            )
         if there.commit and not there.branch:
             await self._keep({"HEAD": there.commit}, "-left")
             where = f"in the middle of {there.operation}" if there.operation else "on no branch"
@@ -298,12 +356,12 @@ class Exchange:
     async def _keep(self, commits: dict[str, str], group: str = "") -> None:
         refs = {self._name(name, group): commit for name, commit in commits.items()}
         refs = {ref: commit for ref, commit in refs.items() if self.pairing.kept.get(ref) != commit}
-        clashes = [
+        folders = {str(each) for ref in refs for each in PurePosixPath(ref).parents}
+        clashes = {
             old
-            for old in self.pairing.kept
-            for ref in refs
-            if old.startswith(f"{ref}/") or ref.startswith(f"{old}/")
-        ]
+            for old in (self.pairing.kept if refs else ())
+            if old in folders or not refs.keys().isdisjoint(map(str, PurePosixPath(old).parents))
+        }
         if not await self.host.move({**dict.fromkeys(clashes), **refs}):
             raise GitError(f"the sandbox's commits could not be kept in {self.host}: is it writable?")
         self.pairing.kept = {

@@ -1,6 +1,7 @@
 """A repository of the user's."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -15,7 +16,7 @@ import trio
 from keyless.guest.program import trees
 from keyless.spec.command import Capture, Sink
 from keyless.spec.errors import WorkspaceError
-from keyless.workspaces.git.side import FLAGS, OPERATIONS, UNWATCHED, VARIABLES, Side, lines
+from keyless.workspaces.git.side import FLAGS, OPERATIONS, UNWATCHED, VARIABLES, Side, is_id, lines
 from keyless_gateway import ungrouped
 
 _PASSED_ON = (
@@ -26,6 +27,7 @@ _PASSED_ON = (
     "GIT_CONFIG_SYSTEM",
     "GIT_CONFIG_NOSYSTEM",
 )
+_NO_PROGRAMS = (".name", ".url", ".description", ".template", ".ignorerevsfile", ".excludesfile")
 
 
 @dataclass
@@ -120,15 +122,22 @@ class OnHost(Side):
                 found.add(hooks.parent if hooks.name == "_" else hooks)  # husky's run those beside them
             elif key.startswith(("include.", "includeif.")):
                 found.add(self.common / value)
-            elif key.startswith(("core.", "filter.", "diff.", "merge.")):
-                paths = (top / word.strip("!'\"") for word in value.split() if "/" in word or "." in word)
+            elif not key.endswith(_NO_PROGRAMS):
+                paths = (
+                    top / word for word in re.findall(r"[^\s!'\";|&()]+", value) if "/" in word or "." in word
+                )
                 found |= set(filter(os.path.isfile, paths))
         for hooks in (self.common / "hooks", *found):
             found |= {each for each in (hooks, *hooks.glob("*")) if each.is_symlink()}
         return {Path(os.path.realpath(path)) for path in found}
 
+    def commits_in(self, names: Iterable[str]) -> set[str]:
+        """Those that these files name."""
+        paths = filter(Path.is_file, (self.git_dir / name for name in names))
+        return {word for path in paths for word in path.read_text(errors="replace").split() if is_id(word)}
+
     def forget_operation(self) -> None:
-        for name in (*OPERATIONS, "MERGE_MSG", "MERGE_MODE", "REBASE_HEAD", "sequencer"):
+        for name in (*OPERATIONS, "MERGE_AUTOSTASH", "MERGE_MSG", "MERGE_MODE", "REBASE_HEAD", "sequencer"):
             shutil.rmtree(path) if (path := self.git_dir / name).is_dir() else path.unlink(missing_ok=True)
 
     def give_back(self) -> None:
@@ -146,3 +155,16 @@ class OnHost(Side):
     async def real(self, commit: str) -> str:
         """The commit that stands for one of the sandbox's."""
         return commit
+
+
+async def run_by_git(folders: Iterable[Path]) -> set[Path]:
+    """What the repositories in these folders would run, whether or not they are shared."""
+    found = set[Path]()
+    for folder in folders if shutil.which("git") else ():
+        if (
+            os.path.lexists(folder / ".git")
+            and folder.resolve() == folder
+            and (host := await OnHost.at(folder / ".git", folder))
+        ):
+            found |= await host.what_it_runs() - {folder}
+    return found

@@ -5,7 +5,7 @@ import posixpath
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -22,13 +22,21 @@ from keyless.workspaces.git.exchange import Exchange, Pairing
 from keyless.workspaces.git.inside import Inside
 from keyless.workspaces.git.onhost import OnHost
 from keyless.workspaces.git.seeding import seed
-from keyless.workspaces.git.side import GitError, is_id, lines
+from keyless.workspaces.git.side import AUTOSTASHES, GitError, is_id, lines
 from keyless.workspaces.git.subfolder import Subfolder
 from keyless.workspaces.packing import Packer
 from keyless.workspaces.search import KeyInHistory, Search
 from keyless_policies.options import WORKSPACE
 
 _MOST_COMMITS = 1000
+_OPERATIONS_HEADS = (
+    "MERGE_HEAD",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "ORIG_HEAD",
+    "rebase-merge/orig-head",
+    "rebase-apply/orig-head",
+)
 # A copy keeps each file's size and time, and nothing else that git remembers of it.
 _IN_A_COPY = {"core.checkstat": "minimal", "core.trustctime": "false"}
 
@@ -62,7 +70,7 @@ class Repositories:
         host: OnHost,
         pairing: Pairing,
         private: Path,
-        absent: Collection[str],
+        withheld: Collection[str],
         search: Search,
         *,
         is_bare: bool = False,
@@ -76,23 +84,13 @@ class Repositories:
             state,
             private,
             own | ({} if pairing.kind == "mount" else _IN_A_COPY),
-            absent,
+            withheld,
             search.redactor,
             self._warn,
         )
         if not pairing.borrows:
             tips = filter(None, {*state.refs.values(), state.checkout.commit, state.checkout.staged})
-            heads = [
-                (private / name).read_text().split()[0]
-                for name in (
-                    "MERGE_HEAD",
-                    "ORIG_HEAD",
-                    "CHERRY_PICK_HEAD",
-                    "REVERT_HEAD",
-                    "rebase-merge/orig-head",
-                )
-                if (private / name).exists()
-            ]
+            heads = host.commits_in((*_OPERATIONS_HEADS, *AUTOSTASHES))
             asked = packs.revisions([*tips, *await host.has(heads)], [])
             await search.history(host, asked if pairing.below else None)
             # It writes beside the repository's own packs, and only then moves the result.
@@ -112,7 +110,7 @@ class Repositories:
         self.pairings = [*(each for each in self.pairings if each.git_dir != pairing.git_dir), pairing]
 
     async def copy_in(
-        self, container: Container, host: OnHost, pairing: Pairing, absent: Collection[str], search: Search
+        self, container: Container, host: OnHost, pairing: Pairing, withheld: Collection[str], search: Search
     ) -> None:
         async with self._turn:
             if "HEAD" in await _files_of(inside := Inside(container, pairing.git_dir)):
@@ -121,7 +119,7 @@ class Repositories:
                 await exchange.bring_in(partial(search.history, exchange.host), with_files=True)
             else:
                 with tempfile.TemporaryDirectory(prefix="keyless-") as folder:
-                    await self.seed(host, pairing, Path(folder), absent, search)
+                    await self.seed(host, pairing, Path(folder), withheld, search)
                     await container.guest.put_tree(
                         pairing.git_dir, Packer(search.redactor).pack(Path(folder), "")
                     )
@@ -151,6 +149,16 @@ class Repositories:
                 self.save()
                 await inside.give_back()
 
+    def protect(self, paths: Iterable[Path]) -> None:
+        """The sandbox lacks these files, so no commit of its own may take their place."""
+        names = list(map(str, paths))
+        for pairing in self.pairings:
+            within = (
+                name.removeprefix(start) for name in names if name.startswith(start := f"{pairing.folder}/")
+            )
+            pairing.withheld = sorted({*pairing.withheld, *(name for name in within if "\n" not in name)})
+        self.save()
+
     def forget_mounts(self) -> None:
         """At each start, before its own are laid."""
         for pairing in (each for each in self.pairings if each.kind == "mount"):
@@ -159,10 +167,8 @@ class Repositories:
     async def start(self, container: Container, copy_out: Path | None) -> None:
         """For a sandbox in which nothing has run."""
         for pairing in self.pairings:
-            key, pairing.before = (
-                (pairing.folder, pairing.git_dir),
-                list({*pairing.before, *pairing.refs.values()}),
-            )
+            key = pairing.folder, pairing.git_dir
+            pairing.before, pairing.made = list({*pairing.before, *pairing.refs.values()}), []
             if pairing.kind == "copy":
                 place = posixpath.relpath(pairing.git_dir, WORKSPACE)
                 pairing.returns = bool(copy_out and Path(pairing.folder, ".git") == copy_out / place)
@@ -207,24 +213,12 @@ class Repositories:
 
     async def commits(self, container: Container) -> list[str]:
         """Those that the sandbox has made."""
-        found, words = (
-            [],
-            [
-                "log",
-                f"-{_MOST_COMMITS}",
-                "--format=%h %s",
-                "--ignore-missing",
-                "--branches",
-                "HEAD",
-                "--stdin",
-                "--",
-            ],
-        )
-        for pairing in (each for each in self.pairings if each.kind != "once"):
+        pairings = [each for each in self.pairings if each.kind != "once"]
+        for pairing in pairings:
             inside = Inside(container, pairing.git_dir)
             if await _files_of(inside) != self._pristine.get((pairing.folder, pairing.git_dir)):
-                found += lines(await inside.attempt(*words, stdin=packs.revisions([], pairing.before)) or "")
-        return [line[:200] for line in found[:_MOST_COMMITS]]
+                await _note_commits(pairing, inside)
+        return [line for each in pairings for line in each.made][:_MOST_COMMITS]
 
     async def _step(self, pairing: Pairing, inside: Inside, search: Search) -> None:
         is_mount, key = pairing.kind == "mount", (pairing.folder, pairing.git_dir)
@@ -237,6 +231,7 @@ class Repositories:
             await search.history(exchange.host, None)
         self._stamps[key] = stamps
         try:
+            await _note_commits(pairing, inside)
             if pairing.returns:
                 await self._find_submodules(pairing, exchange, theirs)
                 await exchange.bring_out(with_files=is_mount, is_last=False)
@@ -314,6 +309,21 @@ class Repositories:
                         shared_at=place,
                     )
                 )
+
+
+async def _note_commits(pairing: Pairing, inside: Inside) -> None:
+    words = [
+        "log",
+        f"-{_MOST_COMMITS}",
+        "--format=%h %s",
+        "--ignore-missing",
+        "--branches",
+        "HEAD",
+        "--stdin",
+        "--",
+    ]
+    found = lines(await inside.attempt(*words, stdin=packs.revisions([], pairing.before)) or "")
+    pairing.made = list(dict.fromkeys([*(line[:200] for line in found), *pairing.made]))[:_MOST_COMMITS]
 
 
 async def _open_host(pairing: Pairing) -> OnHost | None:

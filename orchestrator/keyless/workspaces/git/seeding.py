@@ -1,6 +1,7 @@
 """Makes the git directory that a sandbox starts with."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -16,12 +17,14 @@ _OWN_FILES = (
     "index",
     "info/sparse-checkout",
     *OPERATIONS,
+    "MERGE_AUTOSTASH",
     "MERGE_MSG",
     "MERGE_MODE",
     "REBASE_HEAD",
     "ORIG_HEAD",
     "sequencer",
 )
+_WILDCARD = re.compile(r"[\\*?\[ ]")
 _SHARED_FILES = ("shallow", "info/exclude", "info/attributes")
 
 
@@ -30,11 +33,11 @@ async def seed(
     state: State,
     folder: Path,
     own_settings: Mapping[str, str],
-    absent: Collection[str],
+    withheld: Collection[str],
     redactor: Redactor,
     warn: Callable[[str], None],
 ) -> None:
-    """All but its objects. The `absent` paths are hidden, which git must not take for their deletion."""
+    """All but its objects. The `withheld` paths are hidden or masked, which its git must not commit."""
 
     def write(name: str, content: bytes) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -84,10 +87,16 @@ async def seed(
             checkout.staged or await host.tree_of(checkout.commit),
             index=index,
         )
-    if absent and host.top:
-        tracked = await host.git(
-            "ls-files", "-z", "--", *(f":(literal){name}" for name in absent), index=index
-        )
+    write(
+        "info/exclude",
+        os.fsencode(
+            "".join(f"\n/{_WILDCARD.sub(r'\\\g<0>', name)}\n" for name in withheld if "\n" not in name)
+        ),
+    )
+    if withheld and host.top:
+        names, tracked = set(withheld), (await host.git("ls-files", "-z", index=index)).split("\0")
+        folders = tuple(f"{name}/" for name in names if (host.top / name).is_dir() or is_part)
+        still = "".join(f"{name}\0" for name in tracked if name in names or name.startswith(folders))
         await host.git(
             "-c",
             "core.splitIndex=false",
@@ -95,11 +104,9 @@ async def seed(
             "-z",
             "--skip-worktree",
             "--stdin",
-            stdin=tracked,
+            stdin=still,
             index=index,
         )
-        for name in tracked.split("\0")[:-1][:1]:
-            warn(f"{name} is hidden, but git's history still holds it: to keep that out too, add --hide .git")
 
 
 def _ignore_files(host: OnHost, settings: Mapping[str, str]) -> list[Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from keyless import ContainerProvider, Sandbox, SandboxLost, WorkspaceError
-from keyless.backends.docker import watchdog
+from keyless.backends.docker import disk, watchdog
 from keyless.testing import ProviderConformance
 from keyless.workspaces.sharing import Sharing
 from tests.support.cli import json_lines, keyless
@@ -35,9 +35,9 @@ def test_a_mount_is_editable_on_both_sides_but_for_git_and_keys(repository, flag
 
 
 def test_a_covered_folder_swapped_for_a_link_stops_the_start(repository, monkeypatch):
-    def announce(self):
+    def announce(self, stack):
         sh("mv old/deep elsewhere; ln -s ../elsewhere old/deep")
-        honest(self)
+        honest(self, stack)
 
     sh("mkdir old/deep; echo API_KEY=made-up >old/deep/.env")
     honest = Sharing.announce
@@ -71,6 +71,12 @@ def test_a_sandbox_over_its_disk_budget_is_stopped_alone(write, box, project):
         with pytest.raises(SandboxLost, match="raise --disk"):
             greedy.exec(["bash", "-c", f"for i in $(seq 60); do {write}; sleep .2; done; sleep 30"])
     assert box.exec("echo fine >file").exit_code == 0
+
+
+def test_a_sandbox_whose_writing_cannot_be_measured_is_stopped(monkeypatch):
+    monkeypatch.setattr(disk, "_MEASURE", "exit 1")
+    with Sandbox(disk="32m") as box, pytest.raises(SandboxLost, match="could not be measured"):
+        box.exec("for i in $(seq 60); do head -c 9M /dev/zero >$i; sleep .2; done; sleep 30")
 
 
 class TestContainerProvider(ProviderConformance):

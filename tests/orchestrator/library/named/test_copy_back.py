@@ -66,6 +66,14 @@ def test_a_second_run_into_one_folder_keeps_an_edit_there():
     assert json_lines("ps", "--json") == []
 
 
+def test_a_later_start_with_no_options_is_copied_out_too():
+    keyless("up", "dev", *BOTH_WAYS)
+    keyless("stop", "dev")
+    assert "as before" in keyless("up", "dev", "--setup", "echo two >code; git commit -qam two").stderr
+    keyless("rm", "dev")
+    assert sh("cat code; git log -1 --format=%s").split() == ["two", "two"]
+
+
 def test_cp_spares_what_the_host_has_changed_since_it_went_in():
     keyless("up", "dev", "--copy", ".", "--setup", "echo theirs | tee code gone")
     sh("echo mine >code")
