@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -22,8 +23,7 @@ class Side:
     def __init__(self, run):
         self.run = run
 
-    def act(self, chance, version, owed):
-        name = chance.choice(FILES)
+    def act(self, chance, name, version, owed):
         edit = f"mkdir -p $(dirname {name}); echo {version} >{name}"
         kind, script = chance.choice(
             [
@@ -39,6 +39,7 @@ class Side:
         self.run(script)
         if version in script:
             owed.add(version if kind == "edit" else f"{version} ")
+        return script
 
 
 @pytest.mark.parametrize("options", [{"mount": "."}, {"copy": ".", "copy_out": "."}], ids=["mount", "copy"])
@@ -53,11 +54,14 @@ def test_every_version_can_be_found(repository, options, seed):
         keyless("up", "dev", *(f"--{name.replace('_', '-')}={value}" for name, value in options.items()))
         return ContainerProvider(**options).acquire("dev")
 
-    chance, owed, box = random.Random(seed), set(), start()
+    sh("for n in 1 2 3 4; do echo one | tee code$n gone$n old/file$n; done; git add .; git commit -qm more")
+    chance, owed, commits, box = random.Random(seed), set(), [], start()
     sides = [Side(sh), Side(in_sandbox)]
-    for number in range(40):
-        chance.choice(sides).act(chance, f"v{number}", owed)
-        print(event := chance.choices(["", "exec", "stop", "kill"], [32, 4, 2, 2])[0])
+    for number in range(20):
+        name = f"{chance.choice(FILES)}{number // 4 or ''}"  # so that late work does not excuse an early loss
+        for turn, side in enumerate(chance.sample(sides, chance.choice([1, 2, 2]))):
+            commits += re.findall(r"commit -qm (v\S+)", side.act(chance, name, f"v{number}-{turn}", owed))
+        print(event := chance.choices(["", "exec", "stop", "kill"], [14, 3, 1.5, 1.5])[0])
         if event == "exec":  # which brings the two sides into step
             keyless("exec", "dev", "true")
         elif event:
@@ -66,6 +70,8 @@ def test_every_version_can_be_found(repository, options, seed):
             box = start()
     keyless("rm", "dev")
 
+    subjects = sh("git log --all --format=%s").split()
+    assert [each for each in commits if each not in subjects] == []
     history = sh("git fsck --no-dangling 2>&1 >/dev/null; git log -m -p --all $(git stash list --format=%H)")
     committed = {line[1:] for line in history.splitlines() if line.startswith("+")}
     on_disk = set(subprocess.getoutput("grep -rh --exclude-dir=.git ^v .").split())
