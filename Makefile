@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Tests start keyless hundreds of times, and each start would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench soak fuzz
+.PHONY: setup demo test test-vm lint bench soak fuzz
 
 setup:
 	@scripts/setup
@@ -13,6 +13,10 @@ demo: setup
 test: setup
 	@scripts/with-engine $(BIN)/python -m tests.support.toolbox
 	scripts/with-engine $(BIN)/pytest -q -n 2 $(ARGS)
+
+test-vm: setup
+	tests/vm/make-disk /var/tmp/keyless-vm
+	scripts/with-engine $(BIN)/python -m tests.vm.run $(ARGS)
 
 lint:
 	@scripts/setup-python

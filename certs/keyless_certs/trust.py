@@ -1,6 +1,7 @@
 """The files and variables that make a sandbox's clients trust its authority beside the public roots."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -31,17 +32,21 @@ VARIABLES = {
 def trust_files(authorities_pem: bytes) -> dict[str, bytes]:
     """What to copy into a sandbox, by absolute path."""
     roots_pem, roots = _public_roots()
-    certificates = [*x509.load_pem_x509_certificates(authorities_pem), *roots]
-    entries = [pkcs12.PKCS12Certificate(item, b"ca-%d" % index) for index, item in enumerate(certificates)]
     bundle = authorities_pem + roots_pem
     return {
         BUNDLE: bundle,
         AUTHORITY: authorities_pem,
-        JAVA_STORE: pkcs12.serialize_java_truststore(entries, NoEncryption()),
+        JAVA_STORE: java_store(authorities_pem, roots),
         "/etc/ssl/certs/ca-certificates.crt": bundle,
         # update-ca-certificates rebuilds the system bundle from here.
         "/usr/local/share/ca-certificates/keyless.crt": authorities_pem,
     }
+
+
+def java_store(authorities_pem: bytes, roots: Sequence[x509.Certificate] = ()) -> bytes:
+    certificates = [*x509.load_pem_x509_certificates(authorities_pem), *roots]
+    entries = [pkcs12.PKCS12Certificate(item, b"ca-%d" % index) for index, item in enumerate(certificates)]
+    return pkcs12.serialize_java_truststore(entries, NoEncryption())
 
 
 @cache

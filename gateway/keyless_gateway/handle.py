@@ -1,6 +1,6 @@
 """How the orchestrator holds a session. Only data, streams and sockets cross it."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -16,6 +16,7 @@ from keyless_gateway.network import Network, SystemNetwork
 from keyless_gateway.secrets.redactor import Redactor
 from keyless_gateway.secrets.vault import Vault
 from keyless_gateway.session import Session, about_policy
+from keyless_gateway.streams import ByteStream
 from keyless_policies.decide import Judge
 from keyless_policies.model import Policy
 from keyless_policies.proxies import Proxies
@@ -93,11 +94,11 @@ class SessionHandle:
         """Runs until cancelled."""
         await server.serve(wire, self._session)
 
-    async def serve_proxy(self, listener: trio.socket.SocketType, token: str) -> None:
+    async def serve_proxy(self, accept: Callable[[], Awaitable[ByteStream]], token: str) -> None:
         """As an explicit proxy, for clients that have the token. Runs until cancelled."""
         from keyless_gateway.proxy import serve_proxy  # see load_protocols
 
-        await serve_proxy(listener, self._session, token)
+        await serve_proxy(accept, self._session, token)
 
     def close(self) -> None:
         self._session.log.close()

@@ -3,6 +3,7 @@
 import base64
 import re
 import secrets
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +15,7 @@ from keyless_gateway.errors import Refusal, refusal
 from keyless_gateway.http.refusals import refusal_bytes
 from keyless_gateway.server import guarded
 from keyless_gateway.session import Session
-from keyless_gateway.streams import ByteStream, Prefixed, SocketStream, receive_head
+from keyless_gateway.streams import ByteStream, Prefixed, receive_head
 from keyless_policies.hosts import parse_authority
 from keyless_policies.reasons import Reason
 
@@ -25,13 +26,13 @@ _CONNECT = re.compile(rb"CONNECT (\S+) HTTP/1\.[01]\r?\n")
 _RETRY_SECONDS = 0.05
 
 
-async def serve_proxy(listener: trio.socket.SocketType, session: Session, token: str) -> None:
+async def serve_proxy(accept: Callable[[], Awaitable[ByteStream]], session: Session, token: str) -> None:
     """Runs until cancelled."""
     slots = trio.CapacityLimiter(limits.CONNECTIONS)
     async with session.serving() as nursery:
         while True:
             try:
-                stream = SocketStream((await listener.accept())[0])
+                stream = await accept()
             except OSError:  # out of descriptors: the connection waits in the backlog
                 await trio.sleep(_RETRY_SECONDS)
             else:

@@ -4,6 +4,7 @@ import ssl
 from contextlib import suppress
 from functools import lru_cache
 
+import certifi
 import trio
 from mitmproxy.proxy.layers.tls import parse_client_hello
 
@@ -25,6 +26,8 @@ def upstream_context(ca_pem: str | None, protocols: tuple[str, ...]) -> ssl.SSLC
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(protocols)
     context.load_default_certs()
+    if not any(ssl.get_default_verify_paths()[:2]):  # as with python.org's Python on macOS
+        context.load_verify_locations(certifi.where())
     if ca_pem:
         context.load_verify_locations(cadata=ca_pem)
     return context

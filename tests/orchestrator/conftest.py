@@ -5,6 +5,7 @@ import os
 import subprocess
 import time
 from contextlib import closing, suppress
+from uuid import uuid4
 
 import pytest
 import trio
@@ -136,4 +137,20 @@ def repository(tmp_path, monkeypatch, named_removed):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("TEST_FOLDER", str(folder.parent))
     sh("git init -q; mkdir old; echo one | tee code gone old/file; git add .; git commit -qm one")
+    return folder
+
+
+@pytest.fixture
+def unique(engine):
+    """A word to put in whatever a test builds, by which that is removed afterwards."""
+    yield (word := f"t{uuid4().hex[:12]}")
+    for image in sorted(engine.images(), key=lambda image: -image["Created"]):
+        if word in str([image["RepoTags"], image["Labels"]]):
+            with suppress(Exception):
+                engine.remove_image(image["Id"], force=True)
+
+
+@pytest.fixture
+def context(tmp_path, unique):
+    (folder := tmp_path / unique).mkdir()
     return folder

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+from pathlib import Path
 
 import trio
 
@@ -16,6 +17,7 @@ from keyless.spec.recipe import Recipe
 from keyless.spec.settings import configure
 from tests.support.matrix import BACKEND, IS_PODMAN
 
+EXAMPLE = Path(__file__).parents[2] / "examples/tasks/fix-a-bug/environment/Dockerfile"
 AGENTS = ("claude-code", "codex", "gemini")
 CLIENTS = recipes.apt_step(
     "test-clients",
@@ -23,7 +25,7 @@ CLIENTS = recipes.apt_step(
     """
     apt_install adduser busybox-static default-jdk-headless postgresql-client
     pip install --quiet --no-cache-dir --root-user-action=ignore \\
-        anthropic boto3 grpcio httpx openai requests uv websockets
+        anthropic boto3 grpcio httpx openai requests websockets
     """,
 )
 # Run in containers on the host's loopback, so that no server is installed on a developer's machine.
@@ -38,7 +40,7 @@ async def build(step=CLIENTS, recipe=None, backend=BACKEND):
     settings = configure().settings
     async with backends.connect(settings, backend) as connected:
         recipe = recipe or Recipe(settings.base_image, (*recipes.DEFAULT, step))
-        return await Builder(connected.images, settings, os.environ, Progress()).build(recipe)
+        return await Builder(connected, settings, os.environ, Progress()).build(recipe)
 
 
 async def build_all():
@@ -51,7 +53,8 @@ async def build_all():
     wanted += [recipes.for_sandbox(plan.settings, plan.agent) for plan in plans]
     await build(SERVERS, backend="docker")
     async with backends.connect(settings, "docker") as docker:
-        builder = Builder(docker.images, settings, os.environ, Progress())
+        builder = Builder(docker, settings, os.environ, Progress(), is_private=lambda path: False)
+        await builder.build(Recipe(EXAMPLE, (recipes.BASICS, *recipes.agent_steps(plans[0].agent))))
         return [
             base.BOOTSTRAPPED_IMAGE,
             *{layer.reference for recipe in wanted for layer in await builder.layers(recipe)},

@@ -28,7 +28,6 @@ def cause_in(output: str) -> str:
 
 class BuildLog:
     def __init__(self, path: Path, file: BinaryIO, activity: Activity) -> None:
-        self.hidden = ""  # text of our own in each step, which would only puzzle
         self._path = path
         self._file = file
         self._activity = activity

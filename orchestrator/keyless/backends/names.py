@@ -18,3 +18,7 @@ def reference(kind: str, inputs: object) -> str:
 
 def guest_volume(sidecar: str) -> str:
     return f"keyless-guest-{digest(sidecar)}"
+
+
+def cache_volume(dockerfile: str, name: str) -> str:
+    return f"keyless-cache-{digest([dockerfile, name])}"

@@ -9,9 +9,9 @@ from typing import IO, Protocol
 from keyless.backends.buildlog import BuildLog
 from keyless.guest.container import Container
 from keyless.host.progress import Progress
+from keyless.spec.command import Command
 from keyless.spec.furniture import Furniture
 from keyless.spec.plan import Plan
-from keyless.spec.recipe import BuildStep
 from keyless_gateway import SessionHandle
 from keyless_policies.options import Mount
 
@@ -26,6 +26,10 @@ class Image:
     user: str = ""
     workdir: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    entrypoint: Sequence[str] = ()
+    cmd: Sequence[str] = ()
+    has_triggers: bool = False  # ONBUILD
+    volumes: Sequence[str] = ()
     tags: Sequence[str] = ()
     size: int = 0
     created: int = 0
@@ -49,17 +53,29 @@ class Launch:
     storage: Storage
 
 
-@dataclass(frozen=True)
-class Build:
-    reference: str
-    labels: Mapping[str, str]
-    variables: Mapping[str, str]  # none stays in the image
-    needs_loopback: bool  # the host's
-    memory: int
-    log: BuildLog
+class Workbench(Protocol):
+    """A container that becomes an image."""
+
+    async def run(self, command: Command, log: BuildLog) -> int:
+        """It takes a /bin/sh. Nothing of the command's environment stays."""
+
+    async def is_folder(self, path: str, *, by_a_link: bool = True) -> bool: ...
+
+    async def read(self, path: str) -> bytes:
+        """A small file, or nothing."""
+
+    async def get(self, path: str, file: IO[bytes]) -> bool:
+        """Writes its archive, if it exists."""
+
+    async def put(self, archive: IO[bytes], folder: str = "/") -> None: ...
+
+    async def commit(self, reference: str) -> str:
+        """The new image's id."""
 
 
 class ImageStore(Protocol):
+    machine: str  # its architecture, as uname gives it
+
     async def find(self, name: str) -> Image | None: ...
 
     async def all(self) -> list[Image]: ...
@@ -71,21 +87,27 @@ class ImageStore(Protocol):
 
     async def remove(self, name: str) -> bool: ...
 
-    async def pull(self, reference: str, progress: Progress) -> str: ...
+    async def pull(self, reference: str, progress: Progress) -> str:
+        """Its id."""
 
     async def load(self, archive: IO[bytes], name: str) -> None: ...
 
-    async def has_moved(self, reference: str, used: str, *, may_pull: bool) -> str | None:
+    async def has_moved(self, reference: str, used: str, *, may_pull: bool, was_pulled: bool) -> str | None:
         """Where the tag now means another image than this one: "here" or "in its registry"."""
 
-    async def run_step(
-        self, build: Build, step: BuildStep, parent: str, lender: str | None, lent: Mapping[str, bytes]
-    ) -> None:
-        """`lender` has the step's borrowed folder. The `lent` files are there only while it runs."""
+    def network(
+        self, session: SessionHandle, image: str, *, is_sidecar: bool
+    ) -> AbstractAsyncContextManager[tuple[str, dict[str, str]]]:
+        """One whose only way out is the session: its name, and the variables that its commands need."""
 
-    async def build(self, build: Build, context: IO[bytes], dockerfile: str, *, fresh: bool) -> None: ...
+    def workbench(
+        self, image: Image, network: str = "", memory: int = 0, volumes: Mapping[str, str] = {}
+    ) -> AbstractAsyncContextManager[Workbench]:
+        """What it commits has this image's settings. A volume with no name is thrown away."""
 
-    def context_of(self, dockerfile: Path, ignored: list[str]) -> list[str]:
+    async def remove_caches(self) -> None: ...
+
+    def context_of(self, folder: Path, ignored: list[str]) -> list[str]:
         """The paths that its .dockerignore leaves. It blocks."""
 
 

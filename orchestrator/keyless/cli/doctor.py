@@ -75,7 +75,7 @@ async def _images(plan: "Plan") -> str:
     from keyless.images.builder import Builder
 
     async with backends.connect(plan.settings) as backend:
-        builder = Builder(backend.images, plan.settings, plan.host_variables, Progress())
+        builder = Builder.of(backend, plan, Progress())
         return " and ".join(
             [await builder.build(recipe(plan.settings)) for recipe in (recipes.default, recipes.sidecar)]
         )

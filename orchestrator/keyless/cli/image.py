@@ -147,6 +147,8 @@ async def _kept_from_builds(plans: Iterable["Plan"]) -> Callable[[Path], bool]:
 async def _layers(
     settings: Settings, plans: Mapping[str, "Plan"], own: Mapping[str, "Recipe"], **how: bool
 ) -> dict[str, "list[Layer] | BuildError"]:
+    from dataclasses import replace
+
     import trio
 
     from keyless.host.progress import Progress
@@ -163,7 +165,8 @@ async def _layers(
     async def one(name: str) -> None:
         async with slots:
             try:
-                results[name] = await builder.layers(wanted[name])
+                policy = plans[name].policy if name in plans else builder.policy
+                results[name] = await replace(builder, policy=policy).layers(wanted[name])
             except BuildError as error:
                 results[name] = error
 
@@ -171,7 +174,7 @@ async def _layers(
     slots = trio.CapacityLimiter(_AT_ONCE)
     with ungrouped():
         async with backends.connect(settings) as backend, trio.open_nursery() as nursery:
-            builder = Builder(backend.images, settings, os.environ, Progress(), is_private=is_private, **how)  # type: ignore[arg-type]
+            builder = Builder(backend, settings, os.environ, Progress(), is_private=is_private, **how)  # type: ignore[arg-type]
             for name in wanted:
                 nursery.start_soon(one, name)
     return results

@@ -3,11 +3,11 @@
 import configparser
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import platformdirs
 
@@ -26,6 +26,11 @@ print(i.simple_url, 'https://' + i.file_storage_domain)" """,
     "npm": "HOME=/nonexistent npm config get registry",
     "apt": "cd /etc/apt; cat sources.list sources.list.d/*.list sources.list.d/*.sources; true",
 }
+_CONDA = (
+    "PYTHONPATH=/tmp/installer python3 -c \"import rattler; print(rattler.Channel('conda-forge').base_url)\""
+)
+EVERY_QUESTION = "".join(f"({each}) 2>/dev/null; echo; " for each in (*QUESTIONS.values(), _CONDA))
+OUR_APT = "our apt"
 _PACKAGE_FILES = tuple(f"/**/*{end}" for end in (".whl", ".whl.metadata", ".tar.gz", ".zip"))
 
 
@@ -40,19 +45,20 @@ class Resolved:
 async def resolve(
     policy: Policy, variables: Mapping[str, str], ask: Callable[[str], Awaitable[bytes]]
 ) -> Resolved:
-    """`ask` gives a client's answer to its question. Only the user's own settings open private addresses."""
+    """`ask` gives a client's answer to its question. What the sandbox's own image says opens no private address."""
     found = Resolved(policy)
     rules = []
     for registry in policy.registries:
         client, own = registry.client, configured(registry.client, variables)
         places = [(url, registry.paths, True) for url in own.values()]
         if client == "apt":
-            hosts = {urlsplit(url).hostname for url in own}
+            ours = _apt_urls((await ask(OUR_APT)).decode(errors="replace"))
+            hosts = {urlsplit(url).hostname for url in (*own, *ours)}
             sources = (await ask("apt")).decode(errors="replace")
             places = [(url, registry.paths, urlsplit(url).hostname in hosts) for url in _apt_urls(sources)]
         elif "" not in own:
             index, *storage = (await ask(client)).decode(errors="replace").split()
-            places += [(index, registry.paths, False), *((url, _PACKAGE_FILES, False) for url in storage)]
+            places += [(index, registry.paths, True), *((url, _PACKAGE_FILES, True) for url in storage)]
         for url, paths, private in places:
             rules.append(
                 replace(
@@ -62,7 +68,9 @@ async def resolve(
                     follow=registry.follow,
                 )
             )
-            if client == "pip" and private:  # a lock file names the files without asking the index
+            if (
+                client == "pip" and url in own.values()
+            ):  # a lock file names the files without asking the index
                 files = tuple(map(PathPattern.parse, _PACKAGE_FILES))
                 rules.append(replace(rules[-1], paths=files, follow=registry.follow - {"links"}))
             if urlsplit(url).password:
@@ -77,6 +85,27 @@ async def resolve(
             found.env |= {"NPM_CONFIG_GLOBALCONFIG": NPM_CONFIG, "NPM_CONFIG_AUDIT": "false"}
     found.policy = replace(policy, allow=(*policy.allow, *rules)) if rules else policy
     return found
+
+
+def urls_in(answers: bytes) -> list[str]:
+    """To EVERY_QUESTION."""
+    text = answers.decode(errors="replace")
+    return [
+        *_apt_urls(text),
+        *(url for line in text.splitlines() if line.startswith("http") for url in line.split()),
+    ]
+
+
+def rules_for_builds(variables: Mapping[str, str], defaults: Iterable[str]) -> Iterator[Rule]:
+    """They let a build read from these registries, and the user's own, even at a private address."""
+    places: list[tuple[str, tuple[str, ...]]] = []
+    places += [(url, ("/**",)) for client in ("pip", "npm") for url in configured(client, variables).values()]
+    places += [(urljoin(url, "/"), _PACKAGE_FILES) for url in configured("pip", variables).values()]
+    places += [(urljoin(url, "/"), ("/**",)) for url in (*configured("apt", variables), *defaults)]
+    for url, paths in dict.fromkeys(places):
+        yield replace(
+            _rule(url, paths, "a package registry"), methods=frozenset({"GET", "HEAD"}), private=True
+        )
 
 
 def configured(client: str, variables: Mapping[str, str]) -> dict[str, str]:

@@ -1,24 +1,33 @@
 """Builds a recipe one step at a time. A step's image is named for its parent and its exact inputs."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import trio
 
 from keyless.backends import names
-from keyless.backends.buildlog import BuildLog, build_log
-from keyless.backends.seam import Build, ImageStore
+from keyless.backends.buildlog import build_log
+from keyless.backends.facts import remembered
+from keyless.backends.seam import Backend, Image, ImageStore
+from keyless.host import registries
 from keyless.host.files import locked
 from keyless.host.progress import Progress
-from keyless.images import base, hostnet, recipes
+from keyless.images import base, recipes
 from keyless.images.base import image_id
-from keyless.images.dockerfiles import BASE_ARGUMENT, Dockerfile
+from keyless.images.dockerfiles import stages
+from keyless.images.dockerfiles.context import Context
+from keyless.images.dockerfiles.execution import Execution
+from keyless.images.network import Network, Way, open_network
+from keyless.images.steps import Build, run_step
 from keyless.spec.errors import BuildError
+from keyless.spec.plan import Plan
 from keyless.spec.recipe import BuildStep, Recipe
 from keyless.spec.settings import Settings
+from keyless_policies.model import Policy
 
 type Status = Literal["ready", "to build", "stale", "missing"]
 
@@ -34,17 +43,32 @@ class Layer:
 
 @dataclass
 class Builder:
-    store: ImageStore
+    backend: Backend
     settings: Settings
     host_variables: Mapping[str, str]
     progress: Progress
+    policy: Policy = field(default_factory=Policy)  # its `deny` and `upstream` hold for builds too
+    # Says which files stay out of a Dockerfile's context. Without it, no Dockerfile can be built.
+    is_private: Callable[[Path], bool] | None = None
     refresh: bool = False  # ask whether tags have moved, and follow them
     force: bool = False
     dry_run: bool = False
-    # Says which files stay out of a Dockerfile's context. Without it, no Dockerfile can be built.
-    is_private: Callable[[Path], bool] | None = None
     _done: set[str] = field(default_factory=set)
     _failed: dict[str, BuildError] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        backend: Backend,
+        plan: Plan,
+        progress: Progress,
+        is_private: Callable[[Path], bool] | None = None,
+    ) -> Self:
+        return cls(backend, plan.settings, plan.host_variables, progress, plan.policy, is_private)
+
+    @property
+    def store(self) -> ImageStore:
+        return self.backend.images
 
     async def build(self, recipe: Recipe) -> str:
         """The image's name."""
@@ -54,58 +78,79 @@ class Builder:
         if isinstance(recipe.base, Path):
             layers = await self._dockerfile(recipe.base)
         else:
-            layers = [await self._base(recipe.base, pinned=bool(recipe.steps))]
+            layers = [
+                await self._base(recipe.base, pinned=bool(recipe.steps), is_a_strangers=recipe.is_a_strangers)
+            ]
         for step in recipe.steps:
             parents = [layers[-1]]
             if step is recipes.BASICS:
-                if await self._has_basics(layers[-1]):
+                if layers[-1].id and (await self._image(layers[-1])).labels.get(names.BASICS_LABEL):
                     continue
                 parents.append(await self._default())
-            make = partial(self._run_step, step, str(parents[0].id), parents[-1].id)
             inputs = [step.script, step.files] if step.files else step.script
-            layers.append(await self._layer(step.name, step.title, parents, inputs, make))
+            layers.append(
+                await self._layer(
+                    step.name, step.title, parents, inputs, partial(self._run_step, step, parents)
+                )
+            )
         return layers
 
     async def _default(self) -> Layer:
         return (await self.layers(recipes.default(self.settings)))[-1]
 
-    async def _has_basics(self, layer: Layer) -> bool:
-        image = await self.store.find(layer.id) if layer.id else None
-        return bool(image and image.labels.get(names.BASICS_LABEL))
+    async def _image(self, layer: Layer) -> Image:
+        if not (image := await self.store.find(str(layer.id))):
+            raise BuildError(f"the image {layer.title} was removed just now: try again")
+        return image
 
-    async def _run_step(
-        self, step: BuildStep, parent: str, lender: str | None, reference: str, log: BuildLog
-    ) -> None:
-        labels, host = {names.TITLE_LABEL: step.title}, self.host_variables
+    async def _run_step(self, step: BuildStep, parents: list[Layer], build: Build) -> None:
         if step in (recipes.BASICS, recipes.DEFAULT[-1]):
-            labels[names.BASICS_LABEL] = "yes"
-        build = self._build(reference, labels, hostnet.build_variables(host), log)
-        await self.store.run_step(build, step, parent, lender, hostnet.build_files(host))
+            build.labels = {**build.labels, names.BASICS_LABEL: "yes"}
+        if step in (recipes.SIDECAR, *recipes.DEFAULT):
+            build.connect = partial(
+                build.connect, str(parents[0].id), needs_sidecar=step is not recipes.SIDECAR
+            )
+        await run_step(build, step, await self._image(parents[0]), await self._image(parents[-1]))
 
-    def _build(
-        self, reference: str, labels: dict[str, str], variables: dict[str, str], log: BuildLog
-    ) -> Build:
-        needs_loopback = hostnet.needs_loopback(self.host_variables)
-        return Build(reference, labels, variables, needs_loopback, self.settings.build_memory, log)
+    async def _connect(
+        self, stack: AsyncExitStack, title: str, ours: str = "", *, needs_sidecar: bool = True
+    ) -> Network:
+        """Only an image of `ours` is asked where packages come from: the default, or what that is being built on."""
 
-    async def _base(self, reference: str, *, pinned: bool = True) -> Layer:
+        async def ask() -> bytes:
+            return await self.backend.output_of(ours, registries.EVERY_QUESTION) or b""
+
+        once = replace(self, force=False, refresh=False)
+        ours = ours or await once.build(recipes.default(self.settings))
+        sidecar = await once.build(recipes.sidecar(self.settings)) if needs_sidecar else ours
+        defaults = registries.urls_in(await remembered(self.settings, ours, registries.EVERY_QUESTION, ask))
+        way = Way(self.policy, self.host_variables, defaults, sidecar, needs_sidecar)
+        return await stack.enter_async_context(open_network(self.store, self.settings, way, title))
+
+    async def _base(self, reference: str, *, pinned: bool = True, is_a_strangers: bool = False) -> Layer:
         store, name = self.store, base.pin_of(reference) if pinned else reference
         if not self.refresh and (used := await image_id(store, name)):
             return Layer(reference, "ready", name, used)
         async with locked(self.settings.state_folder("locks") / names.digest(reference)):
+            pulled = self.settings.state_folder("pulled") / names.digest(reference)
             used = await image_id(store, name) or await base.find_local(store, reference)
             moved = (
                 used
                 and self.refresh
                 and name not in self._done
-                and await store.has_moved(reference, used, may_pull=pinned or not self.dry_run)
+                and await store.has_moved(
+                    reference, used, may_pull=pinned or not self.dry_run, was_pulled=pulled.exists()
+                )
             )
+            if is_a_strangers and not used:
+                await base.refuse_private_registry(reference)
             if self.dry_run:
                 status: Status = "stale" if moved else "ready" if used else "missing"
                 note = f"the tag has moved {moved}" if moved else "" if used else "to pull"
                 return Layer(reference, status, name, used, note)
             if not used or moved == "in its registry":
                 await self._once(reference, partial(base.fetch, store, reference, self.progress))
+                pulled.touch()
             if not used or moved:
                 used = await base.find_local(store, reference)
             if pinned:
@@ -117,20 +162,40 @@ class Builder:
         if self.dry_run and not path.exists():
             return [Layer(str(path), "missing", note="there is no such file")]
         assert self.is_private
-        dockerfile = await trio.to_thread.run_sync(Dockerfile, self.store, path, self.is_private)
-        bases = {position: await self._base(image) for position, image in dockerfile.bases().items()}
-        default = [await self._default()] if dockerfile.wants_default else []
+        dockerfile = stages.read(path, self.store.machine)
+        context = await trio.to_thread.run_sync(Context, path, self.store, self.is_private)
+        bases = {
+            name: await (self._default() if name == stages.DEFAULT else self._base(name, is_a_strangers=True))
+            for name in dockerfile.images
+        }
 
-        async def make(reference: str, log: BuildLog) -> None:
-            arguments = hostnet.dockerfile_arguments(self.host_variables)
-            arguments |= {BASE_ARGUMENT: str(default[0].reference)} if default else {}
-            log.hidden = hostnet.RUN_PREFIX
-            build = self._build(reference, {names.TITLE_LABEL: str(path)}, arguments, log)
-            pins = {position: str(layer.reference) for position, layer in bases.items()}
-            await dockerfile.build(build, pins, fresh=self.force)
+        images = {name: await self._image(layer) for name, layer in bases.items() if layer.id}
+        for name in (stage.base for stage in dockerfile.stages if isinstance(stage.base, str)):
+            if name in images and images[name].has_triggers:
+                raise BuildError(
+                    f"cannot build {path}: {name} has ONBUILD instructions, which are not supported"
+                )
 
-        parents = [*bases.values(), *default]
-        return [*parents, await self._layer("dockerfile", str(path), parents, dockerfile.digest, make)]
+        async def make(build: Build) -> None:
+            if any(stage.base == stages.SCRATCH for stage in dockerfile.stages):
+                images[stages.SCRATCH] = await base.scratch(self.store)
+            default = partial(replace(self, force=False, refresh=False).build, recipes.default(self.settings))
+            await Execution(
+                dockerfile,
+                context,
+                self.store,
+                build,
+                images,
+                default,
+                self.settings.state_folder("locks"),
+                self.force,
+            ).run()
+
+        parents = list(bases.values())
+        return [
+            *parents,
+            await self._layer("dockerfile", str(path), parents, [dockerfile.text, context.digest], make),
+        ]
 
     async def _layer(
         self,
@@ -138,7 +203,7 @@ class Builder:
         title: str,
         parents: list[Layer],
         inputs: object,
-        make: Callable[[str, BuildLog], Awaitable[None]],
+        make: Callable[[Build], Awaitable[None]],
     ) -> Layer:
         store = self.store
         reference = names.reference(kind, [[parent.id for parent in parents], inputs])
@@ -148,7 +213,11 @@ class Builder:
                 self.progress.activity(f"building {title}") as shown,
                 build_log(self.settings, reference, shown) as log,
             ):
-                await make(reference, log)
+                labels, memory = {names.TITLE_LABEL: title}, self.settings.build_memory
+                async with AsyncExitStack() as stack:
+                    await make(
+                        Build(store, reference, labels, memory, log, partial(self._connect, stack, title))
+                    )
 
         built = await image_id(store, reference)
         if self.dry_run:

@@ -31,9 +31,12 @@ def _scripts(*names: str) -> str:
 
 
 DEFAULT = (
-    apt_step("tools", "git, curl and Python", _scripts("tools", "user")),
-    apt_step("node", "Node, npm and pnpm", _scripts("node")),
+    apt_step("tools", "git, Python and a compiler", _scripts("tools", "user")),
+    BuildStep("installers", "uv", _scripts("installers")),
+    BuildStep("node", "Node and npm", _scripts("node")),
+    BuildStep("pnpm", "pnpm", _scripts("pnpm")),
 )
+SIDECAR = apt_step("sidecar", "the sidecar", _scripts("sidecar"))
 BASICS = apt_step("basics", "the user, git and Node", _scripts("basics", "user"), borrowed="/opt/node")
 
 
@@ -43,12 +46,11 @@ def default(settings: Settings) -> Recipe:
 
 def sidecar(settings: Settings) -> Recipe:
     """It also holds the guest's runtime."""
-    files = {
-        f"{runtime.FOLDER}/keyless_guest/{each.name}": each.read_text()
-        for each in runtime.PROGRAM.glob("*.py")
-    }
-    guest = BuildStep("guest", "the guest", _scripts("guest"), files=files)
-    return Recipe(settings.base_image, (apt_step("sidecar", "the sidecar", _scripts("sidecar")), guest))
+    program = {each.name: each.read_text() for each in runtime.PROGRAM.glob("*.py")}
+    files = {f"{runtime.FOLDER}/keyless_guest": program}
+    return Recipe(
+        settings.base_image, (SIDECAR, BuildStep("guest", "the guest", _scripts("guest"), None, files, False))
+    )
 
 
 def agent_steps(agent: Agent | None) -> list[BuildStep]:

@@ -25,6 +25,8 @@ async def list_images(store: ImageStore) -> list[tuple[Image, str]]:
 async def prune(store: ImageStore, kept: Collection[str | None], *, dry_run: bool) -> list[tuple[Image, str]]:
     """Returns those removed. An image that a container uses stays."""
     used, kept = await store.in_use(), {*kept, base.BOOTSTRAPPED_IMAGE}
+    if not dry_run:
+        await store.remove_caches()
     return [
         (image, title)
         for image, title in await list_images(store)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from itertools import takewhile
 
 from keyless.host.registries import NPM_CONFIG, Resolved
+from keyless.spec.command import USUAL_PATH
 from keyless.spec.furniture import HOME
 from keyless_certs import trust
 from keyless_policies.model import Policy, Rule
 
 GIT_CONFIG = "/etc/keyless/gitconfig"
-USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 NETWORK_VARIABLES = {**trust.VARIABLES, "GIT_CONFIG_SYSTEM": GIT_CONFIG}

@@ -31,7 +31,7 @@ class Images:
         if plan.settings.backend == backends.LOCAL:
             return cls(backend, plan, progress, Image("", "", {"PATH": plan.host_variables.get("PATH", "")}))
         is_private = private.kept_from_builds([(plan, redactor)], progress.warn)
-        builder = Builder(backend.images, plan.settings, plan.host_variables, progress, is_private=is_private)
+        builder = Builder.of(backend, plan, progress, is_private)
         name = await builder.build(plan.recipe or recipes.for_sandbox(plan.settings, plan.agent))
         sidecar = await builder.build(recipes.sidecar(plan.settings))
         if not (image := await backend.images.find(name)):
@@ -47,11 +47,12 @@ class Images:
     async def _ask(self, client: str) -> bytes:
         """An image may be someone else's, so pip's and npm's defaults come from our own."""
         plan, image = self.plan, self.image.id
+        if client == registries.OUR_APT:
+            client, image = "apt", self.sidecar
         if not image:
             return await self._run(image, client)
         if client != "apt":
-            builder = Builder(self.backend.images, plan.settings, plan.host_variables, self.progress)
-            image = await builder.build(recipes.default(plan.settings))
+            image = await Builder.of(self.backend, plan, self.progress).build(recipes.default(plan.settings))
         return await remembered(
             plan.settings, image, registries.QUESTIONS[client], partial(self._run, image, client)
         )

@@ -15,7 +15,7 @@ from keyless.host.background import Background
 from keyless.host.registries import Resolved
 from keyless.sandbox import furnishing
 from keyless.sandbox.egress import Egress
-from keyless.spec.command import CHUNK_BYTES, Command, Exit, Process, Sink
+from keyless.spec.command import CHUNK_BYTES, USUAL_PATH, Command, Exit, Process, Sink
 from keyless.spec.errors import UsageError
 from keyless.spec.furniture import ROOT, UID
 from keyless.spec.plan import Plan
@@ -51,7 +51,7 @@ class LiveSandbox:
         self.mounts = mounts
         self.why_stopping = "the sandbox has been stopped"
         self._egress = egress
-        self._env = {"PATH": furnishing.USUAL_PATH, **self.image.env, **launch.furniture.env}
+        self._env = {"PATH": USUAL_PATH, **self.image.env, **launch.furniture.env}
         self.sharing = sharing
         self.copier = Copier(sharing.workspace, search, masker, container)
         self._search = search
@@ -74,7 +74,7 @@ class LiveSandbox:
         }
         if command.user not in (None, str(user), str(user.uid), "sandbox"):
             # The sandbox's user can write to its home, so no one else may load programs or settings from it.
-            env |= {"HOME": "", "PATH": self.image.env.get("PATH", furnishing.USUAL_PATH)}
+            env |= {"HOME": "", "PATH": self.image.env.get("PATH", USUAL_PATH)}
         env = {name: self.container.guest.locate(text) for name, text in env.items()}
         command = replace(
             command,

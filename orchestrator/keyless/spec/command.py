@@ -10,6 +10,7 @@ type Sink = Callable[[bytes], Awaitable[None]]
 TIMEOUT_CODE = 124
 KILLED_CODE = 137
 CHUNK_BYTES = 256 * 1024
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,12 @@ class BuildStep:
     title: str
     script: str
     borrowed: str | None = None  # a folder that is first copied in from the default image
-    files: Mapping[str, str] = field(default_factory=dict)  # put in first, by their paths
+    files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # put in first, by folder and name
+    is_online: bool = True
 
 
 @dataclass(frozen=True)
 class Recipe:
     base: str | Path  # an image, or a Dockerfile
     steps: tuple[BuildStep, ...] = ()
+    is_a_strangers: bool = False  # the choice of its base, as a Dockerfile's always may be

@@ -12,6 +12,7 @@ from keyless.backends import names
 from keyless.host.progress import Progress
 from keyless.images import recipes
 from keyless.images.builder import Builder
+from keyless.images.dockerfiles import stages
 from keyless.spec.errors import BuildError, TaskError
 from keyless.spec.recipe import Recipe
 from keyless.trials.phases import AGENT, VERIFIER, Phases, filled
@@ -88,6 +89,8 @@ class Batch:
         rules = self.rules
         try:
             task = load_task(folder, rules.output)
+            if isinstance(task.base, Path):
+                _check_dockerfile(task.base, rules.plan.settings.backend)
             known = {
                 **rules.variables,
                 **{name: "" for each in rules.plan.policy.secrets.values() for name in each.variables},
@@ -133,7 +136,7 @@ class Batch:
             async with slots:
                 try:
                     with trio.move_on_after(seconds):
-                        await builder.build(Recipe(task.base))
+                        await builder.build(Recipe(task.base, is_a_strangers=True))
                         images[name] = ""
                     if name not in images:
                         raise BuildError(f"it was not ready within the task's {seconds:g} s")
@@ -152,18 +155,20 @@ class Batch:
         is_private = private.kept_from_builds([(plan, redactor)], self.progress.warn)
         if plan.settings.backend != backends.LOCAL:
             async with backends.connect(plan.settings) as backend:
-                builder, slots = (
-                    Builder(
-                        backend.images,
-                        plan.settings,
-                        plan.host_variables,
-                        self.progress,
-                        is_private=is_private,
-                    ),
-                    trio.CapacityLimiter(_BUILDS_AT_ONCE),
-                )
+                builder = Builder.of(backend, plan, self.progress, is_private)
+                slots = trio.CapacityLimiter(_BUILDS_AT_ONCE)
                 await builder.build(recipes.sidecar(plan.settings))
+                if any(isinstance(task.base, Path) for task in tasks.values()):
+                    await builder.build(recipes.default(plan.settings))  # not on a task's clock
                 async with trio.open_nursery() as nursery:
                     for name, task in tasks.items():
                         nursery.start_soon(build, name, task)
         return images
+
+
+def _check_dockerfile(path: Path, backend: str | None) -> None:
+    try:
+        if backend != backends.LOCAL:
+            stages.read(path)
+    except BuildError as error:
+        raise TaskError(str(error)) from None

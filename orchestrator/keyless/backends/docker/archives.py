@@ -36,12 +36,16 @@ def pack(
     return buffer.getvalue()[:end]  # Podman can fail on the padding after that
 
 
+def url(engine: "Engine", container: str) -> str:
+    return f"{engine.api.base_url}/v{engine.api.api_version}/containers/{container}/archive"
+
+
 @contextmanager
 def reading(engine: "Engine", container: str, path: str) -> Iterator[Iterator[bytes]]:
     """A path's archive. It blocks. The engine locks the container until this is closed, which the SDK never does."""
     api = engine.api
     with api.get(
-        f"{api.base_url}/v{api.api_version}/containers/{container}/archive",
+        url(engine, container),
         params={"path": path},
         headers={"Accept-Encoding": "identity"},
         stream=True,

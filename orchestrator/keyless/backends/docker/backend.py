@@ -1,5 +1,6 @@
 """The seam, over Docker's API."""
 
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -63,4 +64,9 @@ class DockerBackend:
         found = f"{kind} {engine.info['ServerVersion']} at {engine.address}"
         if engine.info["Driver"] == "vfs":
             found += ". Its storage driver is vfs, which copies the image at every start: switch to overlay"
+        if engine.remaps_users:
+            found += ". It has userns-remap, so use --copy and not --mount"
+        helper = engine.api._auth_configs.creds_store
+        if helper and not shutil.which(program := f"docker-credential-{helper}"):
+            found += f". Pulls have no login, as {program} is missing: install it, or unset `credsStore`"
         return found, engine.info["MemTotal"]

@@ -38,13 +38,14 @@ async def enforce(
 ) -> None:
     """Measuring is slow, so it waits until the disks have lost as much space as the budget has left."""
     limit, visible = container.disk_budget, _engine_folder(engine)
+    is_blind = not visible or engine.uses_containerd  # whose layers may lie on another disk
     folders, left, next_look = [*visible, *mounted], limit, trio.current_time() + _BLIND_SECONDS
     free, failures = _free(folders), 0
     while True:
         await trio.sleep(_LOOK_SECONDS)
         before, free = free, _free(folders)
         left -= max([0, *(then - now for then, now in zip(before, free, strict=False))])
-        if left < 0 or (not visible and trio.current_time() > next_look):
+        if left < 0 or (is_blind and trio.current_time() > next_look):
             began, used = trio.current_time(), await _measure(engine, sandbox, sidecar)
             next_look = began + max(_BLIND_SECONDS, 20 * (trio.current_time() - began))
             failures = failures + 1 if used is None else 0

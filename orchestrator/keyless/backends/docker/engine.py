@@ -26,13 +26,20 @@ class EngineRefusal(EngineError):
 class Engine:
     def __init__(self, backend: str, runtime: str | None) -> None:
         """It blocks."""
-        self.backend, self._runtime = backend, runtime
+        self.backend = backend
         self.api, self.address = clients.open_client(backend, runtime)
         self.info: Mapping[str, Any] = self.api.info()
         self.is_podman = "BuildahVersion" in self.info
         options = self.info.get("SecurityOptions") or ()
         self.is_rootless = bool(self.info.get("Rootless")) or "name=rootless" in options
+        self.remaps_users = "name=userns" in options
+        self.uses_containerd = "io.containerd.snapshotter" in str(self.info.get("DriverStatus"))
         self._threads = trio.CapacityLimiter(clients.THREADS)
+        if self.info.get("DockerRootDir", "").startswith("/var/snap/"):
+            raise EngineError(
+                "this Docker is a snap, whose confinement keeps our containers from starting and from your folders: "
+                "replace it with the docker.io package, or pass --backend podman"
+            )
         if self.is_podman and int(self.info["ServerVersion"].split(".")[0]) < 4:
             raise EngineError(f"Podman {self.info['ServerVersion']} is too old: install version 4 or newer")
 
@@ -56,13 +63,6 @@ class Engine:
             ours.release,
             ours.nodename,
         )
-
-    def build_client(self) -> Any:
-        """The SDK's `build` takes no further parameter, but a client of its own can add some to each request."""
-        api, _ = clients.open_client(self.backend, self._runtime)
-        if self.is_podman and self.is_local:
-            api.params = podman.build_parameters()
-        return api
 
     def close(self) -> None:
         self.api.close()

@@ -1,21 +1,25 @@
 """An engine's images."""
 
+import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import trio
-from docker.utils.build import exclude_paths
+from docker import auth
+from docker.credentials.errors import StoreError
+from docker.errors import DockerException
+from docker.utils.build import PatternMatcher
 
 from keyless.backends import buildlog, names
-from keyless.backends.docker import building
-from keyless.backends.docker.engine import Engine, EngineRefusal
-from keyless.backends.seam import Build, Image
+from keyless.backends.docker import building, buildnet
+from keyless.backends.docker.engine import ROLE_LABEL, Engine, EngineRefusal
+from keyless.backends.seam import Image, Workbench
 from keyless.host.progress import Progress
 from keyless.spec.errors import BuildError
-from keyless.spec.recipe import BuildStep
+from keyless_gateway import SessionHandle
 
 _PAUSES = (1, 2)
 _FINAL = re.compile(
@@ -25,6 +29,7 @@ _FINAL = re.compile(
 
 class DockerImages:
     def __init__(self, engine: Engine) -> None:
+        self.machine: str = engine.info["Architecture"]
         self._engine = engine
         self._api = engine.api
 
@@ -34,7 +39,18 @@ class DockerImages:
         config = about["Config"] or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
         user, workdir = config.get("User") or "", config.get("WorkingDir") or ""
-        return Image(name, about["Id"], env, user, workdir, config.get("Labels") or {})
+        starts = config.get("Entrypoint") or (), config.get("Cmd") or ()
+        return Image(
+            name,
+            about["Id"],
+            env,
+            user,
+            workdir,
+            config.get("Labels") or {},
+            *starts,
+            bool(config.get("OnBuild")),
+            list(config.get("Volumes") or ()),
+        )
 
     async def all(self) -> list[Image]:
         return [
@@ -70,14 +86,14 @@ class DockerImages:
 
     async def pull(self, reference: str, progress: Progress) -> str:
         def follow() -> None:
-            for event in self._api.pull(reference, stream=True, decode=True):
+            for event in self._api.pull(reference, stream=True, decode=True, auth_config=login):
                 trio.from_thread.check_cancelled()
-                if "error" in event:
-                    raise EngineRefusal(event["error"], None)
+                _raise_any_error(event)
                 trio.from_thread.run_sync(
                     shown.update, f"{event.get('status', '')} {event.get('progress', '')}"
                 )
 
+        login = await self._engine.call(self._login_for, reference, progress)
         with progress.activity(f"pulling {reference}") as shown:
             for pause in (*_PAUSES, None):
                 try:
@@ -92,17 +108,33 @@ class DockerImages:
         return str((await self._engine.call(self._api.inspect_image, reference))["Id"])
 
     async def load(self, archive: IO[bytes], name: str) -> None:
-        await self._engine.call(self._api.import_image_from_data, archive, *name.split(":"))
+        # Podman 4.3 ignores a tag that is given apart from the name.
+        for line in (await self._engine.call(self._api.import_image_from_data, archive, name)).splitlines():
+            _raise_any_error(json.loads(line))
 
-    async def has_moved(self, reference: str, used: str, *, may_pull: bool) -> str | None:
+    def _login_for(self, reference: str, progress: Progress) -> dict[str, str] | None:
+        """None leaves it to the SDK. It blocks."""
+        try:
+            auth.get_config_header(self._api, auth.resolve_repository_name(reference)[0])
+        except (DockerException, StoreError, OSError) as error:
+            fix = "Install it, or remove `credsStore` from ~/.docker/config.json"
+            trio.from_thread.run_sync(
+                progress.warn, f"pulling with no login, as Docker's credential helper failed ({error}). {fix}"
+            )
+            return {}
+        return None
+
+    async def has_moved(self, reference: str, used: str, *, may_pull: bool, was_pulled: bool) -> str | None:
         engine = self._engine
         current = await engine.find(self._api.inspect_image, reference)
         about = current or await engine.find(self._api.inspect_image, used) or {}
         # Podman gives a digest to every image, and names those that it made itself for localhost.
+        # With containerd's store, nothing tells a user's own image from a registry's of that name.
         digests = [
             each.partition("@")[2]
             for each in about.get("RepoDigests") or ()
-            if not each.startswith(("localhost/", "docker.io/keyless/"))
+            if not each.startswith(("localhost/", "docker.io/keyless/", "keyless/"))
+            and (was_pulled or not engine.uses_containerd)
         ]
         with suppress(EngineRefusal, BuildError):  # a registry that does not answer leaves the pin as it is
             if digests and engine.is_podman:
@@ -115,13 +147,26 @@ class DockerImages:
                     return "in its registry"
         return "here" if current and current["Id"] != used else None
 
-    async def run_step(
-        self, build: Build, step: BuildStep, parent: str, lender: str | None, lent: Mapping[str, bytes]
-    ) -> None:
-        await building.run_step(self._engine, build, step, parent, lender, lent)
+    def network(
+        self, session: SessionHandle, image: str, *, is_sidecar: bool
+    ) -> AbstractAsyncContextManager[tuple[str, dict[str, str]]]:
+        return buildnet.open_network(self._engine, session, image, is_sidecar=is_sidecar)
 
-    async def build(self, build: Build, context: IO[bytes], dockerfile: str, *, fresh: bool) -> None:
-        await building.build_dockerfile(self._engine, build, context, dockerfile, fresh=fresh)
+    def workbench(
+        self, image: Image, network: str = "", memory: int = 0, volumes: Mapping[str, str] = {}
+    ) -> AbstractAsyncContextManager[Workbench]:
+        return building.open_workbench(self._engine, image, network, memory, volumes)
 
-    def context_of(self, dockerfile: Path, ignored: list[str]) -> list[str]:
-        return sorted(exclude_paths(str(dockerfile.absolute().parent), ignored, dockerfile.name))
+    async def remove_caches(self) -> None:
+        found = await self._engine.call(self._api.volumes, {"label": f"{ROLE_LABEL}={building.CACHE_ROLE}"})
+        for volume in found["Volumes"] or ():
+            with suppress(EngineRefusal):
+                await self._engine.call(self._api.remove_volume, volume["Name"])
+
+    def context_of(self, folder: Path, ignored: list[str]) -> list[str]:
+        return sorted(PatternMatcher(ignored).walk(str(folder)))
+
+
+def _raise_any_error(event: Mapping[str, Any]) -> None:
+    if message := (event.get("errorDetail") or {}).get("message") or event.get("error"):
+        raise EngineRefusal(message, None)

@@ -1,7 +1,6 @@
 """Where Podman needs other words than Docker for the same container."""
 
 import hashlib
-import json
 import resource
 from pathlib import Path
 from typing import Any
@@ -36,11 +35,6 @@ def adapted(config: dict[str, Any], *, is_local: bool, is_rootless: bool) -> dic
         "StopSignal": "9",
         "UnsetEnv": [name for name in (*_PROXY_VARIABLES, "container", "TERM") if name not in asked],
     }
-
-
-def build_parameters() -> dict[str, str]:
-    """For a local engine's build request."""
-    return {"ulimits": json.dumps([f"{name}={count}:{count}" for name, count in _ulimits().items()])}
 
 
 def _ulimits() -> dict[str, int]:

@@ -17,14 +17,14 @@ _ALLOWED = """
     utimes vmsplice write writev
 
     fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr lremovexattr
-    lsetxattr removexattr setxattr
+    lsetxattr removexattr setxattr getxattrat listxattrat removexattrat setxattrat
 
     epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2
     inotify_add_watch inotify_init inotify_init1 inotify_rm_watch io_cancel io_destroy io_getevents
     io_pgetevents io_setup io_submit poll ppoll pselect6 select
 
     brk madvise membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap msync munlock
-    munlockall munmap pkey_alloc pkey_free pkey_mprotect
+    munlockall munmap cachestat map_shadow_stack mseal pkey_alloc pkey_free pkey_mprotect
 
     arch_prctl capget capset execve execveat exit exit_group fork futex futex_waitv get_robust_list getcpu
     getpgid getpgrp getpid getppid getpriority getrlimit getrusage getsid gettid ioprio_get ioprio_set
@@ -32,7 +32,7 @@ _ALLOWED = """
     sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr sched_getparam
     sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setattr sched_setparam
     sched_setscheduler sched_yield set_robust_list set_tid_address setpgid setpriority setrlimit setsid
-    vfork wait4 waitid
+    vfork wait4 waitid futex_requeue futex_wait futex_wake
 
     getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid setgid setgroups setregid
     setresgid setresuid setreuid setuid landlock_add_rule landlock_create_ruleset landlock_restrict_self
@@ -53,33 +53,58 @@ _ALLOWED = """
 
     getrandom sysinfo uname
 """.split()  # noqa: SIM905
+_FORBIDDEN = """
+    acct add_key adjtimex bpf clock_adjtime clock_settime delete_module fanotify_init finit_module init_module ioperm iopl
+    kexec_file_load kexec_load keyctl mount open_by_handle_at perf_event_open pivot_root quotactl reboot request_key
+    setdomainname sethostname setns settimeofday swapoff swapon syslog umount2 unshare userfaultfd vhangup
+""".split()  # noqa: SIM905
 
 # Linux's numbers, whatever the host is: AF_UNIX, AF_INET, AF_INET6, AF_NETLINK and AF_PACKET.
 _SOCKET_FAMILIES = (1, 2, 10, 16, 17)
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _PERSONALITIES = (0, 8, 0x20000, 0x20008, 0xFFFFFFFF)
-_LINUX_ENOSYS = 38
+_AF_VSOCK = 40
+_ARCHITECTURES = ("SCMP_ARCH_X86_64", "SCMP_ARCH_AARCH64")
+_LINUX_EPERM, _LINUX_ENOSYS = 1, 38
 _PID_BITS = 23
 
 
 def security_options(capabilities: Collection[str] = ()) -> list[str]:
-    def allow(name: str, operator: str, value: int, masked: int = 0) -> dict[str, object]:
-        argument = {"index": 0, "op": operator, "value": value, "valueTwo": masked}
-        return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [argument]}
+    return ["no-new-privileges", profile(capabilities)]
 
-    rules = [
-        {"names": _ALLOWED + ["chroot"] * ("SYS_CHROOT" in capabilities), "action": "SCMP_ACT_ALLOW"},
-        *(allow("socket", "SCMP_CMP_EQ", family) for family in _SOCKET_FAMILIES),
-        *(allow("personality", "SCMP_CMP_EQ", persona) for persona in _PERSONALITIES),
+
+def profile(capabilities: Collection[str]) -> str:
+    """A call that it does not know is "not implemented", on which a C library falls back to an older one."""
+
+    def when(name: str, operator: str, value: int, masked: int = 0) -> dict[str, object]:
+        return {"names": [name], "args": [{"index": 0, "op": operator, "value": value, "valueTwo": masked}]}
+
+    def with_any_bit(name: str, bits: int) -> list[dict[str, object]]:
+        return [when(name, "SCMP_CMP_MASKED_EQ", 1 << bit, 1 << bit) for bit in range(32) if bits >> bit & 1]
+
+    may_chroot = "SYS_CHROOT" in capabilities
+    allowed: list[dict[str, object]] = [
+        {"names": _ALLOWED + ["chroot"] * may_chroot},
+        *(when("socket", "SCMP_CMP_EQ", family) for family in _SOCKET_FAMILIES),
+        *(when("personality", "SCMP_CMP_EQ", persona) for persona in _PERSONALITIES),
         # Its own limits, and any other process's but the guest's, from which each later command has them.
-        allow("prlimit64", "SCMP_CMP_EQ", 0),
-        *(allow("prlimit64", "SCMP_CMP_MASKED_EQ", 1 << bit, 1 << bit) for bit in range(1, _PID_BITS)),
-        allow("clone", "SCMP_CMP_MASKED_EQ", _NEW_NAMESPACE_FLAGS),
-        # A filter cannot read clone3's flags. "Not implemented" makes the C library use clone.
+        when("prlimit64", "SCMP_CMP_EQ", 0),
+        *with_any_bit("prlimit64", (1 << _PID_BITS) - 2),
+        # A filter cannot read clone3's flags, so that one stays unknown.
+        when("clone", "SCMP_CMP_MASKED_EQ", _NEW_NAMESPACE_FLAGS),
+    ]
+    forbidden: list[dict[str, object]] = [
+        {"names": _FORBIDDEN + ["chroot"] * (not may_chroot)},
+        when("socket", "SCMP_CMP_EQ", _AF_VSOCK),
+        when("prlimit64", "SCMP_CMP_EQ", 1),
+        *with_any_bit("clone", _NEW_NAMESPACE_FLAGS),
+    ]
+    rules = [
+        *({**rule, "action": "SCMP_ACT_ALLOW"} for rule in allowed),
+        *({**rule, "action": "SCMP_ACT_ERRNO", "errnoRet": _LINUX_EPERM} for rule in forbidden),
+        # An engine from before `defaultErrnoRet` would say EPERM, on which no C library falls back.
         {"names": ["clone3", "io_uring_setup"], "action": "SCMP_ACT_ERRNO", "errnoRet": _LINUX_ENOSYS},
     ]
-    # Naming no architecture leaves only the native one. The 32-bit one has socketcall.
-    return [
-        "no-new-privileges",
-        "seccomp=" + json.dumps({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules}),
-    ]
+    # A 32-bit architecture has socketcall. With none named, runc would leave newer calls at EPERM too.
+    default = {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": _LINUX_ENOSYS}
+    return "seccomp=" + json.dumps({**default, "architectures": _ARCHITECTURES, "syscalls": rules})

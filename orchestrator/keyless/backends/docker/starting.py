@@ -3,15 +3,17 @@
 import time
 from collections.abc import Awaitable, Mapping
 from contextlib import AsyncExitStack, ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from keyless.backends import accounts
+from keyless.backends import accounts, names
 from keyless.backends.docker import archives, confinement, disk, helpers, sidecar
 from keyless.backends.docker.attach import Attachment
+from keyless.backends.docker.building import open_workbench
 from keyless.backends.docker.engine import Engine
 from keyless.backends.docker.handover import open_handover
 from keyless.backends.facts import remembered
@@ -32,6 +34,7 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
     confinement.check_runtime(settings.runtime, engine.info)
     budget, namespace = disk.budget(settings, engine), _user_namespace(engine, launch)
     await _settle_owners(engine, stack, launch)
+    furnished = await _furnished_beforehand(engine, stack, launch)
     with open_handover() if _hands_over(engine, settings.wire) else nullcontext() as handover:
         config = sidecar.sidecar_config(launch.sidecar, str(handover.folder) if handover else None, namespace)
         network = await stack.enter_async_context(engine.container("sidecar", config, f"{name}-net"))
@@ -39,10 +42,12 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
         async with trio.open_nursery() as starting:
             starting.start_soon(engine.call, api.start, network)
             config = await _config(engine, launch, network, budget, namespace)
+            config["Image"] = furnished or launch.image.id
             # Its context outlives the nursery, and opens no scope of trio's.
             sandbox = await stack.enter_async_context(engine.container("sandbox", config, name))
             load_protocols()
-            await _furnish(engine, launch, sandbox)
+            if not furnished:
+                await _furnish(engine, launch, sandbox)
             confinement.check_applied(
                 config["HostConfig"],
                 (await engine.call(api.inspect_container, sandbox))["HostConfig"],
@@ -92,6 +97,8 @@ async def _config(
     # With no HOME, the engine gives the guest its user's. The image's loader settings are only for commands.
     env = {**launch.furniture.env, "HOME": "", "LD_PRELOAD": "", "LD_AUDIT": ""}
     host = confinement.host_config(plan.settings, network, engine.info, budget, lets_sudo=plan.as_image)
+    # SELinux would deny it the user's files, and relabelling them would change them for good.
+    host["SecurityOpt"] += ["label=disable"] * bool(launch.storage.mounts)
     return {
         "Image": launch.image.id,
         "Entrypoint": runtime.guest_argv(budget),
@@ -121,11 +128,34 @@ async def _furnish(engine: Engine, launch: Launch, sandbox: str) -> None:
     await engine.call(engine.api.put_archive, sandbox, "/", archive)
 
 
+async def _furnished_beforehand(engine: Engine, stack: AsyncExitStack, launch: Launch) -> str | None:
+    """An image for this run alone. Newer Dockers put nothing in a container with a file mounted in a read-only folder."""
+
+    async def remove() -> None:
+        with trio.CancelScope(shield=True), suppress(EngineError):
+            await engine.call(engine.api.remove_image, reference)
+
+    mounts, reference = launch.storage.mounts, names.reference("furnished", launch.run_id)
+    read_only = tuple(f"{each.target}/" for each in mounts if each.read_only)
+    if engine.is_podman or not any(
+        each.target.startswith(read_only) and each.source.is_file() for each in mounts
+    ):
+        return None
+    stack.push_async_callback(remove)
+    async with open_workbench(engine, replace(launch.image, user="0", workdir="/"), "", 0, {}) as bench:
+        await _furnish(engine, launch, bench.container)
+        return await bench.commit(reference)
+
+
 def _user_namespace(engine: Engine, launch: Launch) -> str:
     """In a rootless engine, the user's files are root's unless the user's id is kept."""
     mounts = launch.storage.mounts
     if mounts and engine.is_remote:
         raise WorkspaceError("a remote engine cannot mount this machine's folders: use --copy and --copy-out")
+    if mounts and engine.remaps_users:
+        raise WorkspaceError(
+            "this engine has userns-remap, so no user of a container can write your files: use --copy and --copy-out"
+        )
     if not (mounts and engine.is_rootless) or launch.furniture.user == ROOT:
         return ""
     if not engine.is_podman:
@@ -159,7 +189,7 @@ async def _settle_owners(engine: Engine, stack: AsyncExitStack, launch: Launch) 
 def _hands_over(engine: Engine, wire: str) -> bool:
     if wire == "handover" and not engine.is_local:
         raise EngineError("--wire handover needs an engine on this Linux machine: leave the flag out")
-    return wire != "relay" and engine.is_local
+    return wire == "handover" or (wire != "relay" and engine.is_local and not engine.remaps_users)
 
 
 async def _failure_of(work: Awaitable[object]) -> EngineError | None:

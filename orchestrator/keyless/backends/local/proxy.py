@@ -12,7 +12,7 @@ import trio
 from keyless.host.background import open_background
 from keyless.spec.errors import UsageError
 from keyless_certs import trust
-from keyless_gateway import SessionHandle
+from keyless_gateway import SessionHandle, SocketStream
 
 _FOLDER = "/etc/keyless"
 
@@ -43,6 +43,10 @@ async def open_proxy(session: SessionHandle, port: int = 0) -> AsyncIterator[tup
             "NODE_USE_ENV_PROXY": "1",
             **{name: value.replace(_FOLDER, folder) for name, value in trust.VARIABLES.items()},
         }
+
+        async def accept() -> SocketStream:
+            return SocketStream((await waiting.accept())[0])
+
         async with open_background() as background:
-            background.start(session.serve_proxy, waiting, token)
+            background.start(session.serve_proxy, accept, token)
             yield variables, Path(folder)

@@ -178,7 +178,7 @@ async def _reading(
             raise WorkspaceError(f"this engine has no volume {name}")
         sidecar = ""
         if record.backend != backends.LOCAL:
-            sidecar = await Builder(backend.images, settings, os.environ, workspace.progress).build(
+            sidecar = await Builder(backend, settings, os.environ, workspace.progress).build(
                 recipes.sidecar(settings)
             )
         own = {WORKSPACE: name} if has_volume and WORKSPACE not in users else {}

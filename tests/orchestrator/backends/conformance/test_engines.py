@@ -1,13 +1,20 @@
 """What differs between engines, and the doctor."""
 
+import errno
 import os
 import subprocess
 
+import docker
 import pytest
+import trio
 
-from keyless import EngineError, Sandbox, SandboxLost
+from keyless import EngineError, Sandbox, SandboxLost, backends
 from keyless.backends.docker import confinement, sidecar
 from keyless.backends.docker.clients import private_folder
+from keyless.host.progress import Progress
+from keyless.images.builder import Builder
+from keyless.spec.recipe import Recipe
+from keyless.spec.settings import configure
 from tests.support.cli import keyless
 from tests.support.matrix import HAS_LIMITS, IS_PODMAN
 from tests.support.waiting import eventually
@@ -102,3 +109,28 @@ def test_the_relay_mounts_nothing_and_its_loss_ends_the_sandbox(engine):
 def test_a_runtime_is_passed_through():
     assert "nonesuch" in keyless("run", "--runtime", "nonesuch", "true", code=125).stderr
     keyless("run", "--runtime", "runc", "true")
+
+
+def test_unknown_calls_are_not_implemented_and_new_ones_allowed(box):
+    # cachestat, futex_wake, mseal, setxattrat, and one that no kernel has.
+    script = """import ctypes
+for number in (451, 454, 462, 463, 999):
+    ctypes.CDLL(None, use_errno=True).syscall(number, -1, 0, 0, 0, 0, 0)
+    print(ctypes.get_errno())"""
+    answers = list(map(int, box.exec(["python3", "-c", script]).stdout.split()))
+    assert (errno.EPERM in answers, answers[-1]) == (False, errno.ENOSYS)
+
+
+def test_an_image_of_the_users_own_cannot_be_pulled_over(engine, box, unique, monkeypatch):
+    monkeypatch.setattr(
+        docker.APIClient, "inspect_distribution", lambda *_: {"Descriptor": {"digest": "another"}}
+    )
+    engine.commit(f"keyless-{box.id}", unique, pause=False)
+
+    async def layers():
+        async with backends.connect(settings := configure().settings) as backend:
+            return await Builder(backend, settings, {}, Progress(), refresh=True, dry_run=True).layers(
+                Recipe(unique)
+            )
+
+    assert [layer.status for layer in trio.run(layers)] == ["ready"]

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from uuid import uuid4
 
 import pytest
 import trio
@@ -57,16 +56,6 @@ def busybox(engine, toolbox_image):
 
 
 @pytest.fixture
-def unique(engine):
-    """A word to put in whatever a test builds, by which that is removed afterwards."""
-    yield (word := f"t{uuid4().hex[:12]}")
-    for image in sorted(engine.images(), key=lambda image: -image["Created"]):
-        if word in str([image["RepoTags"], image["Labels"]]):
-            with suppress(Exception):
-                engine.remove_image(image["Id"], force=True)
-
-
-@pytest.fixture
 def make_base(engine, busybox, unique):
     def make(version, name=unique):
         engine.import_image_from_data(
@@ -75,12 +64,6 @@ def make_base(engine, busybox, unique):
         return name
 
     return make
-
-
-@pytest.fixture
-def context(tmp_path, unique):
-    (folder := tmp_path / unique).mkdir()
-    return folder
 
 
 def test_an_image_is_used_as_it_is(make_base):
@@ -188,7 +171,7 @@ def test_a_dockerfile_is_built_from_its_folder_without_what_is_private(context):
             env={"K": KEY},
         )
 
-    assert run().stdout.split() == ["Dockerfile", "kept", "a", "RUN", "1"]
+    assert run().stdout.split() == [".dockerignore", "Dockerfile", "kept", "a", "RUN", "1"]
     (context / "ignored").write_text("changed")
     assert "building" not in run().stderr
     (context / "kept").write_text("2")
@@ -235,14 +218,17 @@ def test_a_build_uses_the_companys_proxy_and_ca_and_keeps_neither(way, api, cont
                         sink.sendall(data)
                     sink.shutdown(socket.SHUT_WR)
 
+            logins.append(self.headers["Proxy-Authorization"])
             with socket.create_connection(("127.0.0.1", api.port)) as upstream:
                 self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
                 threading.Thread(target=pump, args=(self.connection, upstream), daemon=True).start()
                 pump(upstream, self.connection)
 
-    fetch = f"curl -fsS https://open.example.test/open >/got # {unique}"
+    fetch = f"curl -fsS https://open.example.test/open >/got && ! env | grep pass-wor[d] # {unique}"
     (context / "Dockerfile").write_text(f"ARG KEYLESS_BASE\nFROM $KEYLESS_BASE\nRUN {fetch}\n")
     flags = ["--install", fetch] if way == "install" else ["--dockerfile", context]
+    (policy := context.parent / "p.yaml").write_text("upstream: {connect_to: {open.example.test: 127.0.0.1}}")
+    flags, logins = [*flags, "-p", policy], []
     with serving(Proxy) as port:
         env = {
             "HTTPS_PROXY": f"http://me:pass-word@127.0.0.1:{port}",
@@ -251,7 +237,7 @@ def test_a_build_uses_the_companys_proxy_and_ca_and_keeps_neither(way, api, cont
         image = keyless("image", "build", *flags, env=env).stdout.split()[0]
     line = CA.cert_pem.bytes().decode().splitlines()[3]
     about = str([engine.inspect_image(image), engine.history(image)])
-    assert ("pass-word" in about, line in about) == (False, False)
+    assert ("pass-word" in about, line in about, len(logins)) == (False, False, 1)
     container = engine.create_container(image, ["true"])
     try:
         engine.get_archive(container, "/got")

@@ -46,6 +46,20 @@ def test_a_covered_folder_swapped_for_a_link_stops_the_start(repository, monkeyp
         Sandbox(mount=repository).start()
 
 
+def test_commits_come_home_in_a_copy(repository):
+    keyless(
+        "run",
+        "--copy",
+        ".",
+        "--copy-out",
+        ".",
+        "sh",
+        "-ec",
+        "git mv code moved; git commit -qm two; git gc -q",
+    )
+    assert sh("git log -1 --format=%s; ls; git status --porcelain").split() == ["two", "gone", "moved", "old"]
+
+
 def test_commits_outlast_a_killed_owner(repository, background):
     owner = background(
         "echo two >code; git commit -qam two; echo three >code; git stash -q; echo ready; sleep 600",
