@@ -28,12 +28,15 @@ def isolated(tmp_path_factory, monkeypatch):
     """Each test has its own state and settings, and fails if anything in it reaches beyond loopback."""
     folder = tmp_path_factory.mktemp("home")
     for name in list(os.environ):
-        if name.startswith("KEYLESS_") or name.lower().endswith("_proxy"):
+        if name.startswith(
+            ("KEYLESS_", "ANTHROPIC_", "CLAUDE_", "OPENAI_", "GEMINI_", "AWS_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     for name, value in VARIABLES.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("KEYLESS_STATE_DIR", str(folder / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
+    monkeypatch.setenv("KEYLESS_PERSONAL", "false")
     monkeypatch.setenv("PYTHONPATH", str(GUARD))
     monkeypatch.setenv("TEST_STRAY_TRAFFIC", str(stray := folder / "stray"))
     yield folder

@@ -4,7 +4,7 @@ import os
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 from ipaddress import ip_address
 
@@ -32,7 +32,11 @@ class Authority:
             .sign(self._key, hashes.SHA256())
         )
         self.pem = self.certificate.public_bytes(Encoding.PEM)
-        self.server_context = lru_cache(maxsize=128)(self._server_context)
+        self._contexts = lru_cache(maxsize=128)(self._server_context)
+
+    def server_context(self, host: str, protocols: tuple[str, ...] = ("h2", "http/1.1")) -> ssl.SSLContext:
+        """Each day has its own, so that a sandbox that lasts never meets an expired certificate."""
+        return self._contexts(host, protocols, datetime.now(UTC).date())
 
     def issue(self, host: str) -> x509.Certificate:
         name: x509.GeneralName
@@ -49,7 +53,7 @@ class Authority:
             .sign(self._key, hashes.SHA256())
         )
 
-    def _server_context(self, host: str, protocols: tuple[str, ...] = ("h2", "http/1.1")) -> ssl.SSLContext:
+    def _server_context(self, host: str, protocols: tuple[str, ...], day: date) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.num_tickets = 0

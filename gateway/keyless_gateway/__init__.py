@@ -51,7 +51,15 @@ if TYPE_CHECKING:
     )
     from keyless_gateway.limits import LOG_BYTES as LOG_BYTES
     from keyless_gateway.names import DEFAULT_POOL as DEFAULT_POOL
-    from keyless_gateway.secrets.placeholders import make_placeholder as make_placeholder
+    from keyless_gateway.own_ports import (
+        claim_port as claim_port,
+        is_own_port as is_own_port,
+        private_folder as private_folder,
+    )
+    from keyless_gateway.secrets.placeholders import (
+        make_placeholder as make_placeholder,
+        well_known_prefix as well_known_prefix,
+    )
     from keyless_gateway.secrets.redactor import Redactor as Redactor
     from keyless_gateway.server import (
         Incoming as Incoming,
@@ -81,7 +89,8 @@ else:
         "handle": "LogStatus Recording SessionHandle open_session read_redactor",
         "limits": "LOG_BYTES",
         "names": "DEFAULT_POOL",
-        "secrets.placeholders": "make_placeholder",
+        "own_ports": "claim_port is_own_port private_folder",
+        "secrets.placeholders": "make_placeholder well_known_prefix",
         "secrets.redactor": "Redactor",
         "server": "Incoming Query Wire load_protocols",
         "streams": "ByteStream SocketStream",

@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from ipaddress import ip_address
 from typing import NamedTuple
 
 import trio
@@ -15,12 +16,13 @@ from keyless_gateway.admission.facts import Facts
 from keyless_gateway.admission.snapshot import Way
 from keyless_gateway.errors import Broken, refusal
 from keyless_gateway.network import Network, connect_to_any
+from keyless_gateway.own_ports import is_own_port
 from keyless_gateway.passage import Passage
 from keyless_gateway.streams import ByteStream
-from keyless_gateway.tls import TlsStream, upstream_context
-from keyless_policies.addresses import Address
+from keyless_gateway.tls import TlsStream, explain, upstream_context
+from keyless_policies.addresses import Address, destinations
 from keyless_policies.decide import Request
-from keyless_policies.hosts import as_address
+from keyless_policies.hosts import LOCALHOST, as_address
 from keyless_policies.proxies import Proxy
 from keyless_policies.reasons import Reason
 
@@ -52,7 +54,7 @@ async def dial(passage: Passage, *, plain: bool = False) -> Dialled:
             addresses, port = [route[0]], route[1]
         else:
             try:
-                addresses = [literal] if (literal := as_address(host)) else await network.resolve(host)
+                addresses = await _addresses_of(network, host)
             except OSError:
                 if not way.proxies.choose(host, port, (), plain=plain):
                     raise
@@ -60,8 +62,16 @@ async def dial(passage: Passage, *, plain: bool = False) -> Dialled:
             passage.learn(replace(passage.facts, addresses=tuple(addresses), is_private=is_local))
             if passage.grant().way != way:  # what was vetted is no longer where it goes
                 return await dial(passage, plain=plain)
-        if not (proxy := way.proxies.choose(host, request.port, addresses, plain=plain)):
+        if host == LOCALHOST or not (proxy := way.proxies.choose(host, request.port, addresses, plain=plain)):
             stream, address = await connect_to_any(network, addresses, port)
+            # Asked only now, as a listener of ours may have come while we dialled.
+            if any(each.is_loopback or each.is_unspecified for each in destinations(address)) and is_own_port(
+                port
+            ):
+                stream.close()
+                raise refusal(
+                    Reason.PRIVATE_ADDRESS, f"Port {port} on the host is keyless's own, and never opens."
+                )
             return Dialled(stream, way, address)
         # Few company networks route IPv6.
         chosen = min(addresses, key=lambda address: address.version, default=None)
@@ -81,11 +91,16 @@ async def dial(passage: Passage, *, plain: bool = False) -> Dialled:
             raise
 
 
+async def _addresses_of(network: Network, host: str) -> Sequence[Address]:
+    if host == LOCALHOST:  # a server there may have taken either
+        return [ip_address("127.0.0.1"), ip_address("::1")]
+    return [literal] if (literal := as_address(host)) else await network.resolve(host)
+
+
 async def _reach_proxy(network: Network, way: Way, proxy: Proxy) -> ByteStream:
     place = Request(proxy.host, proxy.port, "", "")
     with _failures_refused(place, "the proxy "):
-        addresses = [literal] if (literal := as_address(proxy.host)) else await network.resolve(proxy.host)
-        stream, _ = await connect_to_any(network, addresses, proxy.port)
+        stream, _ = await connect_to_any(network, await _addresses_of(network, proxy.host), proxy.port)
     return await secure(stream, way, place, ("http/1.1",)) if proxy.tls else stream
 
 
@@ -115,7 +130,7 @@ def _failures_refused(request: Request, role: str = "") -> Iterator[None]:
         )
         raise refusal(Reason.UPSTREAM_TLS, message) from None
     except ssl.SSLError as error:
-        raise refusal(Reason.UPSTREAM_TLS, f"TLS with {host} failed: {error.reason}.") from None
+        raise refusal(Reason.UPSTREAM_TLS, f"TLS with {host} failed: {explain(error)}.") from None
     except trio.TooSlowError:
         message = f"{host} did not answer within {limits.CONNECT_SECONDS:.0f} seconds."
         raise refusal(Reason.UPSTREAM_FAILED, message) from None

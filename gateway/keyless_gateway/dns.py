@@ -21,6 +21,8 @@ _NO_ERROR, _FORMAT_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME, _REFUSED = 0, 1, 2, 3,
 _A_IN = b"\x00\x01\x00\x01"
 _POINTER_TO_QUESTION = b"\xc0\x0c"
 _TTL_SECONDS = 3600
+# Clients ask for others, such as AAAA and HTTPS, as a matter of course, and do without.
+_NEEDED_TYPES = {2: "NS", 15: "MX", 16: "TXT", 33: "SRV", 35: "NAPTR", 257: "CAA"}
 
 
 def answer(session: Session, query: bytes) -> bytes | None:
@@ -33,6 +35,8 @@ def answer(session: Session, query: bytes) -> bytes | None:
     name, question = _question(query) if questions == 1 and not flags & _OPCODE else ("", b"")
     try:
         code, address = _look_up(session, name) if question else (_FORMAT_ERROR, None)
+        if address and (kind := _NEEDED_TYPES.get(int.from_bytes(question[-4:-2]))):
+            _note_unanswered(session, name.lower(), kind)
     except AuditError:
         code = _SERVER_FAILURE
     except Exception as error:
@@ -68,6 +72,17 @@ def _question(query: bytes) -> tuple[str, bytes]:
         labels.append(label.decode("ascii", "backslashreplace").replace(".", "\\."))
         position += 1 + length
     return "", b""
+
+
+def _note_unanswered(session: Session, name: str, kind: str) -> None:
+    unanswered = session.names.unanswered
+    if (name, kind) not in unanswered and len(unanswered) < session.names.capacity:
+        unanswered.add((name, kind))
+        message = (
+            f"A client asked for the {kind} records of {name}, and a sandbox's DNS gives only addresses. "
+            "Look them up on the host, and give the client the hosts themselves, each with a rule."
+        )
+        session.record("dns", name, None, deny(Reason.DNS_TYPE, message))
 
 
 def _look_up(session: Session, name: str) -> tuple[int, IPv4Address | None]:

@@ -1,6 +1,6 @@
 """How the orchestrator holds a session. Only data, streams and sockets cross it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -11,6 +11,8 @@ import trio
 from keyless_gateway import server
 from keyless_gateway.audit.chain import signing_key
 from keyless_gateway.audit.writer import AuditLog
+from keyless_gateway.carrying import carry_in
+from keyless_gateway.ledger import Ledger
 from keyless_gateway.names import DEFAULT_POOL
 from keyless_gateway.network import Network, SystemNetwork
 from keyless_gateway.secrets.redactor import Redactor
@@ -100,6 +102,16 @@ class SessionHandle:
 
         await serve_proxy(accept, self._session, token)
 
+    async def carry_in(
+        self, visitor: ByteStream, connect: Callable[[], Awaitable[ByteStream]], port: int, host_port: int
+    ) -> None:
+        """A connection to a published port. `connect` gives its other end, or raises Broken."""
+        await carry_in(self._session, visitor, connect, port, host_port)
+
+    def keep_inside(self, names: Iterable[str]) -> None:
+        """From now on they resolve to the sandbox's own loopback."""
+        self._session.names.inside |= {*names}
+
     def close(self) -> None:
         self._session.log.close()
 
@@ -113,9 +125,15 @@ async def open_session(
     placeholders: Mapping[str, str] | None = None,
     address_pool: IPv4Network = DEFAULT_POOL,
     network: Network | None = None,
+    ledger: Path | None = None,
 ) -> SessionHandle:
-    """Secrets are read from `environ`, and a company's proxy from `host_variables`. Raises SecretError."""
-    session = Session(Vault(placeholders), network or SystemNetwork(), address_pool, host_variables)
+    """Secrets are read from `environ`, and a company's proxy from `host_variables`. Raises SecretError.
+
+    `ledger` is a file that keeps what it has used of its limits, for the next session.
+    """
+    session = Session(
+        Vault(placeholders), network or SystemNetwork(), address_pool, host_variables, Ledger(ledger)
+    )
     await session.set_policy(policy, environ, phase)
     return SessionHandle(session)
 

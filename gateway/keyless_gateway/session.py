@@ -14,6 +14,7 @@ from keyless_gateway.admission.snapshot import Snapshot
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.errors import AuditError, SecretError
+from keyless_gateway.ledger import Ledger
 from keyless_gateway.links import Links
 from keyless_gateway.names import Names
 from keyless_gateway.network import Network
@@ -30,13 +31,18 @@ if TYPE_CHECKING:
 
 class Session:
     def __init__(
-        self, vault: Vault, network: Network, pool: IPv4Network, host_variables: Mapping[str, str]
+        self,
+        vault: Vault,
+        network: Network,
+        pool: IPv4Network,
+        host_variables: Mapping[str, str],
+        ledger: Ledger,
     ) -> None:
         self.name = ""
         self.vault = vault
         self.network = network
         self.authority = Authority()
-        self.quotas = Quotas()
+        self.quotas = Quotas(ledger)
         self.links = Links()
         self.names = Names(pool)
         self.passages: set[Passage] = set()

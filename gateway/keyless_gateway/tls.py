@@ -33,6 +33,18 @@ def upstream_context(ca_pem: str | None, protocols: tuple[str, ...]) -> ssl.SSLC
     return context
 
 
+def explain(error: ssl.SSLError) -> str:
+    """In TLS 1.3, a server says that it lacks a client's certificate only after the handshake."""
+    reason = str(error.reason)
+    if not reason.endswith(("CERTIFICATE_REQUIRED", "ALERT_HANDSHAKE_FAILURE", "ALERT_BAD_CERTIFICATE")):
+        return reason
+    wants = "wants" if reason.endswith("REQUIRED") else "may want"
+    return (
+        f"it {wants} a client certificate ({reason}), which cannot pass through the gateway's own TLS. "
+        "To let the client show its own, give the host a rule with `protocol: tls`"
+    )
+
+
 async def read_hello(stream: ByteStream, received: bytes, host: str) -> tuple[str | None, bytes]:
     """The server name that a client asks for, and all the bytes read so far."""
     with trio.move_on_after(limits.HANDSHAKE_SECONDS), suppress(ValueError, Broken):
@@ -114,7 +126,7 @@ class TlsStream:
         except ssl.SSLZeroReturnError:
             self._ended = True
         except ssl.SSLError as error:
-            raise Broken("the TLS connection failed") from error
+            raise Broken(f"the TLS connection failed: {explain(error)}") from error
         return b"".join(records)
 
     async def _flush(self) -> None:

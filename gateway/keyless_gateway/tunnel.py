@@ -1,13 +1,12 @@
 """A connection that a `tcp` or `tls` rule lets through unread."""
 
-import trio
-
 from keyless_gateway import dialler
+from keyless_gateway.carrying import carry
 from keyless_gateway.dialler import Dialled
 from keyless_gateway.errors import AuditError, Broken, Refusal, fault, refusal, ungrouped
 from keyless_gateway.passage import Passage
 from keyless_gateway.session import Session
-from keyless_gateway.streams import ByteStream
+from keyless_gateway.streams import ByteStream, Prefixed
 from keyless_gateway.tls import read_hello
 from keyless_policies.decide import Request
 from keyless_policies.hosts import as_address
@@ -48,9 +47,7 @@ class Tunnel:
                 raise refusal(Reason.HOST_MISMATCH, f"{request} asks for the TLS name {name!r}.")
         upstream, clean = (await self._dial()).stream, False
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._carry, self._client, upstream, received)
-                await self._carry(upstream, self._client, b"")
+            await carry(Prefixed(received, self._client), upstream, self._entry)
             clean = True
         finally:
             upstream.close(reset=not clean)
@@ -70,13 +67,3 @@ class Tunnel:
             finally:
                 if not passage.sent:
                     dialled.stream.close(reset=True)
-
-    async def _carry(self, source: ByteStream, sink: ByteStream, data: bytes) -> None:
-        while data := data or await source.receive():
-            await sink.send(data)
-            if source is self._client:
-                self._entry.sent += len(data)
-            else:
-                self._entry.received += len(data)
-            data = b""
-        await sink.send_eof()

@@ -15,6 +15,7 @@ from keyless_policies.addresses import Address
 
 MAX_NAME_LENGTH = 253
 WEB_PORTS = frozenset({80, 443})
+LOCALHOST = "localhost"
 
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
@@ -49,6 +50,12 @@ def as_address(host: str) -> Address | None:
     with suppress(ValueError):
         return ip_address(host)
     return None
+
+
+def is_localhost(host: str) -> bool:
+    """Whether a canonical host means the machine of whoever says it."""
+    address = as_address(host)
+    return address.is_loopback if address else host == LOCALHOST or host.endswith(f".{LOCALHOST}")
 
 
 def parse_authority(text: str) -> tuple[str, int | None]:

@@ -1,9 +1,10 @@
 """Builds one policy from a file, the files that it uses, and flags. It reads no secret and runs nothing."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from keyless_policies import yamlfile
 from keyless_policies.building import (
@@ -25,17 +26,15 @@ from keyless_policies.model import (
     Rule,
     Setting,
 )
+from keyless_policies.presets import PRESETS, fitted, read_preset
 from keyless_policies.schema import (
     PolicyDocument,
 )
 from keyless_policies.values import names_a_file
 
-PRESETS = Path(__file__).with_name("presets")
 MAX_FILES = 100
 
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+type _Fit = Callable[[str, Any], Any]  # given a preset's name and content
 
 
 def load_policy(
@@ -51,8 +50,14 @@ def load_policy(
     top = _top(policy, content)
     own = [top, *_flag_parts(flags)]
     used: dict[Path, Part] = {}
+    defined = [name for part in own for name, section in part.document.secrets.items() if section.to]
+
+    def fit(name: str, preset: Any) -> Any:
+        fitting = flags.fitting
+        return fitted(preset, fitting, defined) if fitting and fitting.preset == name else preset
+
     for part in own:
-        _follow_uses(part, [path.resolve()] if path else [], used)
+        _follow_uses(part, [path.resolve()] if path else [], used, fit)
     parts = [*own, *used.values()]
     with_mode = next((part for part in reversed(own) if "mode" in part.document.model_fields_set), None)
     authorities, authority_inputs = authorities_of(top)
@@ -82,11 +87,12 @@ def parse_rule(data: object) -> Rule:
     return rules_of(part, part.document.allow, "allow")[0]
 
 
-def sandbox_section(
+def first_look(
     policy: str | Path | Mapping[str, object] | None, content: bytes | None
-) -> dict[str, Setting]:
-    """Only the options, which can be read before the rest of the policy is complete."""
-    return options_of(_top(policy, content))
+) -> tuple[dict[str, Setting], set[str]]:
+    """Its options and the names of its secrets, which can be read before the rest of it is complete."""
+    top = _top(policy, content)
+    return options_of(top), set(top.document.secrets)
 
 
 def _top(policy: str | Path | Mapping[str, object] | None, content: bytes | None) -> Part:
@@ -100,7 +106,7 @@ def _top(policy: str | Path | Mapping[str, object] | None, content: bytes | None
 def _read(path: Path, name: str, content: bytes | None = None) -> Part:
     content, folder = yamlfile.read_file(path, name) if content is None else content, path.absolute().parent
     data, source = yamlfile.parse(content, name)
-    inputs = () if folder == PRESETS else (Input.of(path, content),)
+    inputs = (Input.of(path, content),)
     return Part(yamlfile.validate(PolicyDocument, data, source, folder), source, folder, inputs)
 
 
@@ -135,34 +141,33 @@ def _split(hosts: str) -> list[str]:
     return [host for host in hosts.split(",") if host.strip()]
 
 
-def _follow_uses(part: Part, chain: list[Path], used: dict[Path, Part]) -> None:
+def _follow_uses(part: Part, chain: list[Path], used: dict[Path, Part], fit: _Fit) -> None:
     for index, entry in enumerate(part.document.use):
         try:
-            path, name = _locate(part, entry)
-            real = Path(os.path.realpath(path))
+            is_file = names_a_file(entry)
+            real = Path(os.path.realpath(part.resolve(entry))) if is_file else PRESETS / entry.lower()
             if real in chain:
                 raise PolicyError(f"`use` goes in a circle: {' -> '.join(p.name for p in [*chain, real])}")
             if real in used:
                 continue
             if len(used) >= MAX_FILES:
                 raise PolicyError(f"a policy may use at most {MAX_FILES} files")
-            used[real] = _read(path, name)
+            used[real] = _used_file(part, entry) if is_file else _preset(entry, fit)
         except PolicyError as error:
             raise part.source.error(("use", index), str(error)) from None
-        _check_used(used[real])
-        _follow_uses(used[real], [*chain, real], used)
+        if is_file:
+            _check_used(used[real])
+        _follow_uses(used[real], [*chain, real], used, fit)
 
 
-def _locate(part: Part, entry: str) -> tuple[Path, str]:
-    if names_a_file(entry):
-        name = os.path.normpath(Path(part.source.name).parent / entry) if entry[0] != "~" else entry
-        return part.resolve(entry), name
-    if entry.lower() not in preset_names():
-        raise PolicyError(
-            f"there is no preset {entry!r}. The presets are {', '.join(preset_names())}; "
-            f"a file is written as ./{entry}"
-        )
-    return PRESETS / f"{entry.lower()}.yaml", f"preset {entry.lower()}"
+def _used_file(part: Part, entry: str) -> Part:
+    name = os.path.normpath(Path(part.source.name).parent / entry) if entry[0] != "~" else entry
+    return _read(part.resolve(entry), name)
+
+
+def _preset(entry: str, fit: _Fit) -> Part:
+    data, source = yamlfile.parse(read_preset(entry), f"preset {entry.lower()}")
+    return Part(yamlfile.validate(PolicyDocument, fit(entry.lower(), data), source), source, Path("/"))
 
 
 def _check_used(part: Part) -> None:

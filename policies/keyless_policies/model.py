@@ -167,6 +167,17 @@ class Upstream:
 
 
 @dataclass(frozen=True)
+class Fitting:
+    """How an agent's login changes the preset of its API."""
+
+    preset: str
+    secret: str  # in place of the preset's own, or empty for none
+    details: Mapping[str, Any]  # keys of the secret's section
+    usual_url: str
+    base_url: str
+
+
+@dataclass(frozen=True)
 class Flags:
     """The parts of a policy that the command line can give."""
 
@@ -174,6 +185,9 @@ class Flags:
     allow: Sequence[str] = ()
     secrets: Sequence[str] = ()
     mode: str | None = None
+    fitting: Fitting | None = field(
+        default=None, repr=False
+    )  # stored trial results hold a digest of the repr
 
 
 @dataclass(frozen=True)

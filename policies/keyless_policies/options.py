@@ -1,6 +1,7 @@
 """The options of a sandbox, as flags, settings and a policy's `sandbox` section all spell them."""
 
 import posixpath
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -42,6 +43,7 @@ GRANTABLE_CAPABILITIES = frozenset(
     }
 )
 WORKSPACE = "/workspace"
+FOLDER_KEY = "x-keyless-folder"
 MIN_SIZE = 16 * 1024**2
 
 
@@ -53,6 +55,9 @@ def _capability(text: str) -> str:
             f"These can be granted: {', '.join(sorted(GRANTABLE_CAPABILITIES))}"
         )
     return name
+
+
+type Capability = Annotated[str, AfterValidator(_capability)]
 
 
 def _room(size: int) -> int:
@@ -103,6 +108,48 @@ def _agent(text: str, info: ValidationInfo) -> str:
     return str((info.context or Path.cwd()) / Path(text).expanduser()) if names_a_file(text) else text.lower()
 
 
+type Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Published(Section):
+    port: Port
+    host_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """0 is any that is free. Left out: the same as `port` if that is free."""
+
+
+def _published(value: object) -> object:
+    if not isinstance(value, str | int):
+        return value
+    if not (
+        match := re.fullmatch(r"(?:(?:127\.0\.0\.1:)?(\d+):)?(\d+)(?:/tcp)?", str(value).replace(" ", ""))
+    ):
+        raise ValueError("write [HOST_PORT:]PORT. It is TCP, and opens only on the host's loopback")
+    return {"host_port": match[1], "port": match[2]}
+
+
+def _commas_too(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _services(value: object, info: ValidationInfo) -> object:
+    """Each is read when the sandbox starts, and must still know where its paths begin."""
+    if not isinstance(value, dict):
+        return {} if value is None else value
+    folder = {FOLDER_KEY: str(info.context or Path.cwd())}
+    return {
+        name: folder | (each if isinstance(each, dict) else {"image": each}) for name, each in value.items()
+    }
+
+
+def _base_url(text: str) -> str:
+    if not re.fullmatch(r"(?i:https?)://[^/@?#\s]+(/[\w./~:-]*)?", text):
+        raise ValueError("write a base URL as https://HOST[:PORT][/PATH], with no user, password or query")
+    return text.rstrip("/")
+
+
+type BaseUrl = Annotated[Trimmed, AfterValidator(_base_url)]
+
+
 def _hyphens_too(schema: dict[str, Any]) -> None:
     schema["properties"] |= {name.replace("_", "-"): each for name, each in schema["properties"].items()}
 
@@ -130,6 +177,33 @@ class SandboxOptions(Section):
     """Shell commands that run as root when the image is built."""
     agent: Annotated[Trimmed, AfterValidator(_agent)] | None = None
     """A coding agent to install and configure, by name or as a file."""
+    model: Trimmed | None = None
+    """The model that the agent uses."""
+    agent_arg: OneOrMany[str] = []
+    """Further arguments for the agent."""
+    resume: bool = False
+    """Continue the agent's last conversation."""
+    auth: Annotated[str, Folded] | None = None
+    """Which of the agent's logins to use. Defaults to the first that the host has set."""
+    base_url: BaseUrl | None = None
+    """Where the agent reaches its model's API."""
+    personal: bool = True
+    """Copy in your own instructions and settings for the agent."""
+    publish: Annotated[
+        OneOrMany[Annotated[Published, BeforeValidator(_published, str | int | Published)]],
+        BeforeValidator(_commas_too),
+    ] = []
+    """Ports of the sandbox to open on the host's loopback, each as [HOST_PORT:]PORT."""
+    host_port: Annotated[OneOrMany[Port], BeforeValidator(_commas_too)] = []
+    """Ports on the host's loopback that localhost:PORT reaches from inside."""
+    service: OneOrMany[Trimmed] = []
+    """Companions, each as NAME=IMAGE[,VARIABLE=VALUE...]. A name alone picks one from `compose`."""
+    services: Annotated[
+        dict[Trimmed, dict[str, Any]], BeforeValidator(_services, dict[str, str | dict[str, Any]] | None)
+    ] = {}
+    """Companions, as under `services` in a Compose file."""
+    compose: HostPath | None = None
+    """A Compose file, or its folder, whose services to start."""
     copy_in: HostPath | None = Field(default=None, alias="copy")
     """A folder to copy into /workspace, with real values replaced by placeholders."""
     copy_out: HostPath | None = None
@@ -152,7 +226,7 @@ class SandboxOptions(Section):
     """Seconds without activity after which the sandbox is stopped."""
     root: bool = False
     """Run as root, with CHOWN, DAC_OVERRIDE, FOWNER, SETUID and SETGID."""
-    cap: OneOrMany[Annotated[str, AfterValidator(_capability)]] = []
+    cap: OneOrMany[Capability] = []
     """Further capabilities to grant."""
     memory: Annotated[Size, Field(ge=0), AfterValidator(_room)] = 4 * 1024**3
     """The memory limit. 0 turns it off."""

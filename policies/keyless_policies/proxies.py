@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from keyless_policies.addresses import Address
 from keyless_policies.errors import PolicyError
-from keyless_policies.hosts import as_address, parse_authority
+from keyless_policies.hosts import is_localhost, parse_authority
 from keyless_policies.model import Upstream
 
 
@@ -45,8 +45,7 @@ class Proxy:
 
     @property
     def is_loopback(self) -> bool:
-        address = as_address(self.host)
-        return address.is_loopback if address else self.host == "localhost"
+        return is_localhost(self.host)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Reason(StrEnum):
     ISSUES_CREDENTIALS = "issues_credentials"
     BAD_REQUEST = "bad_request"
     NOT_HTTP = "not_http"
+    DNS_TYPE = "dns_type"
     CLIENT_TLS = "client_tls"
     LIMIT_REACHED = "limit_reached"
     UPSTREAM_TLS = "upstream_tls"

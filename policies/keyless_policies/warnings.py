@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from keyless_policies.coverage import covers, overlap
+from keyless_policies.host_ports import idle_rules
 from keyless_policies.model import Policy, Rule
 
 
@@ -11,6 +13,8 @@ def find_warnings(policy: Policy) -> Iterator[str]:
     for rule, problem in (*_rule_problems(policy), *_binding_problems(policy)):
         if not rule.origin.startswith("preset "):
             yield f"{rule.origin}: {problem}"
+    ports = policy.sandbox.get("host_port")
+    yield from idle_rules(policy, cast(list[int], ports.value) if ports else ())
 
 
 def _rule_problems(policy: Policy) -> Iterator[tuple[Rule, str]]:

@@ -55,7 +55,7 @@ class Source:
         # Someone may have pasted a key under these.
         shown = (
             ""
-            if {"secrets", "env", "upstream"} & {*location} and "to" not in location
+            if {"secrets", "env", "environment", "upstream"} & {*location} and "to" not in location
             else self.quote(self.line(location))
         )
         return f"{self.origin(*location)}: {problem}{shown}"
@@ -168,9 +168,16 @@ def _plain(node: Node, location: Location, source: Source) -> object:
         return [_plain(item, (*location, index), source) for index, item in enumerate(node.value)]
     if not isinstance(node, MappingNode):
         return None if str(node.tag).endswith(":null") else node.value
-    mapping: dict[str, object] = {}
+    mapping, merged = dict[str, object](), dict[str, object]()
     for key_node, value_node in node.value:
         key, line = key_node.value, key_node.start_mark.line + 1
+        if str(key_node.tag).endswith(":merge"):
+            others = _plain(value_node, (*location, key), source)
+            for other in others if isinstance(others, list) else [others]:
+                if not isinstance(other, dict):
+                    raise PolicyError(f"{source.name}:{line}: << takes a mapping, or a list of them")
+                merged = other | merged
+            continue
         if not isinstance(key, str):
             raise PolicyError(f"{source.name}:{line}: a key must be plain text")
         if key in mapping:
@@ -178,4 +185,4 @@ def _plain(node: Node, location: Location, source: Source) -> object:
             raise PolicyError(f"{source.name}:{line}: {key} already stands on line {first}: join the two")
         source.lines[(*location, key)] = line
         mapping[key] = _plain(value_node, (*location, key), source)
-    return mapping
+    return merged | mapping

@@ -1,3 +1,4 @@
+from datetime import datetime, timedelta
 from ipaddress import ip_address
 
 import pytest
@@ -30,3 +31,15 @@ def test_the_bundle_has_the_public_roots_too_and_no_file_has_a_key():
     assert files[trust.BUNDLE].startswith(authority.pem)
     assert files[trust.BUNDLE].count(b"BEGIN CERTIFICATE") > 50
     assert not any(b"PRIVATE KEY" in content for content in files.values())
+
+
+def test_a_hosts_certificate_is_renewed_long_before_it_expires(monkeypatch):
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(days=1)
+
+    first = (issuer := Authority()).server_context("a.test")
+    assert issuer.server_context("a.test") is first
+    monkeypatch.setattr("keyless_certs.authority.datetime", Tomorrow)
+    assert issuer.server_context("a.test") is not first

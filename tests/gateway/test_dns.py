@@ -1,10 +1,11 @@
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_address
 
 from hypothesis import given, strategies as st
 from mitmproxy.dns import DNSMessage
 from trio import run
 
-from keyless_gateway import dns, limits
+from keyless.cli.report import summary_lines
+from keyless_gateway import Summary, dns, limits
 from keyless_gateway.audit.reader import read_rows
 from tests.support.bench import dns_query, gateway
 from tests.support.peers import Raw
@@ -24,14 +25,14 @@ async def test_every_name_gets_its_own_address_and_one_row_and_nobody_is_asked()
         names = [HOST, HOST.upper(), "denied.example.test", HOST]
         addresses = [ask(bench, name).answers[0].ipv4_address for name in names]
         assert addresses[0] == addresses[1] == addresses[3] != addresses[2]
-        assert all(address in ip_network("198.18.0.0/15") for address in addresses)
+        assert all(address.is_global and not address.is_reserved for address in addresses)
         assert recorded(bench) == [(HOST, "allow"), ("denied.example.test", "deny")]
         assert bench.lookups == []
 
 
 async def test_other_record_types_get_an_empty_answer_and_odd_names_none():
     async with gateway() as bench:
-        assert [(m.response_code, m.answers) for m in (ask(bench, HOST, 28), ask(bench, HOST, 16))] == [
+        assert [(m.response_code, m.answers) for m in (ask(bench, HOST, 28), ask(bench, HOST, 65))] == [
             (0, [])
         ] * 2
         assert dns.answer(bench.session, dns_query("a b\x1b\xff.test"))[3] & 15 == 3
@@ -39,12 +40,27 @@ async def test_other_record_types_get_an_empty_answer_and_odd_names_none():
         assert [host for host, _ in recorded(bench)] == [HOST, "a b\x1b\\xff.test", "xn--strae-oqa.test"]
 
 
+async def test_a_lookup_that_a_client_cannot_do_without_is_explained_once():
+    async with gateway() as bench:
+        assert [ask(bench, "_mongodb._tcp.db.example.test", 33).answers for _ in range(2)] == [[], []]
+        (line,) = summary_lines(Summary().add_all(read_rows(bench.session.log.path)))
+        assert all(words in line for words in ("(1, dns_type)", "SRV", "Look them up on the host"))
+
+
+async def test_names_under_localhost_and_those_of_services_stay_inside():
+    async with gateway() as bench:
+        bench.handle.keep_inside(["db"])
+        names = ("app.localhost", "LOCALHOST", "db")
+        assert {str(ask(bench, name).answers[0].ipv4_address) for name in names} == {"127.0.0.1"}
+        assert recorded(bench) == []
+
+
 async def test_queries_over_tcp_are_answered():
     async with gateway() as bench:
         client, query = Raw(bench.dial("198.18.0.1", 53)), dns_query(HOST)
         await client.send(len(query).to_bytes(2) + query)
         answer = DNSMessage.unpack((await client.receive())[2:]).answers[0]
-        assert answer.ipv4_address == ip_address("198.18.0.2")
+        assert answer.ipv4_address == ip_address("28.200.0.2")
 
 
 async def test_names_past_the_limit_are_refused_with_one_row(monkeypatch):

@@ -1,13 +1,18 @@
+import socket
 import ssl
+import threading
+from contextlib import suppress
 
 import pytest
 import trio
 
+from keyless_gateway.network import SystemNetwork
 from keyless_policies.errors import PolicyError
 from keyless_policies.load import load_policy
 from tests.support import pki
 from tests.support.bench import gateway
 from tests.support.peers import Raw
+from tests.support.pki import HOST
 
 DB = "db.example.test"
 TCP = {"allow": {"host": f"{DB}:80", "protocol": "tcp"}}  # the test's upstream speaks no TLS on that port
@@ -97,3 +102,26 @@ async def test_an_upstream_may_be_ipv6():
     async with gateway() as bench:
         bench.answers = {pki.HOST: ["2606:2800:220:1::1"]}
         assert ((await bench.get()).status, bench.dials) == (200, [("2606:2800:220:1::1", 443)])
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_host_that_wants_a_client_certificate_is_explained(version, tmp_path):
+    context = pki.server_context.__wrapped__()
+    context.verify_mode, context.maximum_version = ssl.CERT_REQUIRED, version
+
+    def refuse(listener):
+        with listener.accept()[0] as plain, suppress(OSError):
+            with suppress(ssl.SSLError):
+                context.wrap_socket(plain.dup(), server_side=True)
+            while plain.recv(65536):
+                pass
+
+    async def ask(port):
+        async with gateway({"allow": HOST, "upstream": {"connect_to": {HOST: f"127.0.0.1:{port}"}}}) as bench:
+            bench.session.network = SystemNetwork()
+            return (await bench.get()).body
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=refuse, args=[listener], daemon=True).start()
+        body = trio.run(ask, listener.getsockname()[1])
+    assert (b"a client certificate" in body, b"protocol: tls" in body) == (True, True), body

@@ -31,6 +31,11 @@ def toolbox_image():
     return trio.run(toolbox.build)
 
 
+@pytest.fixture(scope="session")
+def development_image():
+    return trio.run(toolbox.build, None, toolbox.development())
+
+
 @pytest.fixture
 def api(tmp_path):
     with running_api(tmp_path) as api:

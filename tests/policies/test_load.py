@@ -5,8 +5,9 @@ import pytest
 
 from keyless_policies import transfer
 from keyless_policies.errors import PolicyError
-from keyless_policies.load import load_policy, preset_names
+from keyless_policies.load import load_policy
 from keyless_policies.model import EnvSource, FileSource, Flags
+from keyless_policies.presets import preset_names
 from tests.support.pki import CA, KEY
 
 CLEAN = """\

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from keyless_policies.decide import Decision, Judge, Request
-from keyless_policies.load import load_policy, preset_names
+from keyless_policies.load import load_policy
+from keyless_policies.presets import preset_names
 
 KEYED, OPEN, REFUSED = "keyed", "open", "refused"
 GITHUB = ("github", "github-read")

@@ -1,19 +1,34 @@
 """Mocks of three model APIs. Each demands the real key, asks for one shell command, and then says it is done."""
 
+import base64
 import gzip
 import json
+import struct
+import zlib
 
+from tests.support import aws
 from tests.support.api import replying
 from tests.support.pki import KEY
 
-HOSTS = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com")
+HOSTS = (
+    "api.anthropic.com",
+    "api.openai.com",
+    "generativelanguage.googleapis.com",
+    "*.eu-west-1.amazonaws.com",
+)
 DONE = "The-work-is-done."
-VARIABLES = {"claude-code": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
+VARIABLES = {
+    "claude-code": "ANTHROPIC_API_KEY",
+    "codex": "OPENAI_API_KEY",
+    "gemini": "GEMINI_API_KEY",
+    "opencode": "ANTHROPIC_API_KEY",
+}
 
 
 class Models:
     def __init__(self, command):
         self.command = command
+        self.tool = "bash"
         self.bodies = []
 
     async def __call__(self, scope, receive, send):
@@ -22,7 +37,8 @@ class Models:
             headers.get(name, "").removeprefix("Bearer ")
             for name in ("authorization", "x-api-key", "x-goog-api-key")
         ]
-        if KEY not in keys:
+        is_signed = keys[0].startswith("AWS4")
+        if not (KEY in keys or is_signed):
             return await replying(b"{}", 401)(scope, receive, send)
         if scope["type"] == "websocket":
             return await self._socket(receive, send)
@@ -30,6 +46,11 @@ class Models:
         while (message := await receive()).get("more_body"):
             body += message["body"]
         body += message.get("body", b"")
+        url = f"https://{headers['host']}{scope['raw_path'].decode()}?{scope['query_string'].decode()}"
+        if is_signed and not aws.verifies(scope["method"], url, headers, body):
+            return await replying(b"{}", 403)(scope, receive, send)
+        if scope["method"] == "GET":
+            return await replying(b"{}", content_type="application/json")(scope, receive, send)
         request = json.loads(
             gzip.decompress(body) if headers.get("content-encoding") == "gzip" else body or "{}"
         )
@@ -46,8 +67,12 @@ class Models:
             return await replying(
                 json.dumps(candidate({"text": choice})).encode(), content_type="application/json"
             )(scope, receive, send)
-        speak = {"/v1/messages": self._anthropic, "/v1/responses": self._openai}.get(
-            scope["path"], self._gemini
+        if scope["path"].startswith("/model/"):
+            events = self._anthropic({**request, "model": scope["path"].split("/")[2]})
+            body, kind = b"".join(map(amazon_event, events)), "application/vnd.amazon.eventstream"
+            return await replying(body, content_type=kind)(scope, receive, send)
+        speak = {"messages": self._anthropic, "responses": self._openai}.get(
+            scope["path"].rpartition("/")[2], self._gemini
         )
         await send(
             {
@@ -76,9 +101,10 @@ class Models:
                     await send({"type": "websocket.send", "text": json.dumps(event)})
 
     def _anthropic(self, request):
-        calls = any(
-            tool["name"] == "Bash" for tool in request.get("tools", ())
-        ) and '"tool_result"' not in json.dumps(request["messages"])
+        name = next(
+            (tool["name"] for tool in request.get("tools", ()) if tool["name"].lower() == self.tool), None
+        )
+        calls = name and '"tool_result"' not in json.dumps(request["messages"])
         usage = {"input_tokens": 1, "output_tokens": 1}
         message = {
             "id": f"msg_{len(self.bodies)}",
@@ -89,11 +115,11 @@ class Models:
             "usage": usage,
         }
         block = (
-            {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}
+            {"type": "tool_use", "id": "toolu_1", "name": name, "input": {}}
             if calls
             else {"type": "text", "text": ""}
         )
-        arguments = json.dumps({"command": self.command})
+        arguments = json.dumps({"command": self.command, "description": "work"})
         delta = (
             {"type": "input_json_delta", "partial_json": arguments}
             if calls
@@ -130,6 +156,18 @@ class Models:
     def _gemini(self, request):
         call = {"functionCall": {"name": "run_shell_command", "args": {"command": self.command}}}
         yield candidate({"text": DONE} if "functionResponse" in json.dumps(request["contents"]) else call)
+
+
+def amazon_event(event):
+    names = {":event-type": "chunk", ":content-type": "application/json", ":message-type": "event"}
+    head = b"".join(
+        struct.pack(f"!B{len(k)}sBH{len(v)}s", len(k), k.encode(), 7, len(v), v.encode())
+        for k, v in names.items()
+    )
+    payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    start = struct.pack("!II", 16 + len(head) + len(payload), len(head))
+    message = start + zlib.crc32(start).to_bytes(4) + head + payload
+    return message + zlib.crc32(message).to_bytes(4)
 
 
 def candidate(part):

@@ -18,7 +18,7 @@ from keyless.spec.settings import configure
 from tests.support.matrix import BACKEND, IS_PODMAN
 
 EXAMPLE = Path(__file__).parents[2] / "examples/tasks/fix-a-bug/environment/Dockerfile"
-AGENTS = ("claude-code", "codex", "gemini")
+AGENTS = ("claude-code", "codex", "gemini", "opencode")
 CLIENTS = recipes.apt_step(
     "test-clients",
     "the tests' clients",
@@ -34,6 +34,15 @@ SERVERS = recipes.apt_step(
     "the tests' servers",
     "apt_install chromium chromium-driver docker-registry fonts-dejavu-core nginx-light openssh-server squid-openssl",
 )
+DEVELOPMENT = recipes.apt_step(
+    "test-development",
+    "a developer's tools",
+    """
+    apt_install chromium-headless-shell postgresql
+    pip install --quiet --no-cache-dir --root-user-action=ignore --ignore-installed httplib2 mcp psycopg pytest
+    npm install --global --prefix /usr/local --cache /tmp/npm --no-fund --loglevel error vite@8
+    """,
+)
 
 
 async def build(step=CLIENTS, recipe=None, backend=BACKEND):
@@ -41,6 +50,10 @@ async def build(step=CLIENTS, recipe=None, backend=BACKEND):
     async with backends.connect(settings, backend) as connected:
         recipe = recipe or Recipe(settings.base_image, (*recipes.DEFAULT, step))
         return await Builder(connected, settings, os.environ, Progress()).build(recipe)
+
+
+def development():
+    return Recipe(configure().settings.base_image, (*recipes.DEFAULT, SERVERS, DEVELOPMENT))
 
 
 async def build_all():
@@ -51,7 +64,7 @@ async def build_all():
     ]
     wanted = [recipes.sidecar(settings), Recipe(settings.base_image, (*recipes.DEFAULT, CLIENTS))]
     wanted += [recipes.for_sandbox(plan.settings, plan.agent) for plan in plans]
-    await build(SERVERS, backend="docker")
+    await build(recipe=development(), backend="docker")
     async with backends.connect(settings, "docker") as docker:
         builder = Builder(docker, settings, os.environ, Progress(), is_private=lambda path: False)
         await builder.build(Recipe(EXAMPLE, (recipes.BASICS, *recipes.agent_steps(plans[0].agent))))

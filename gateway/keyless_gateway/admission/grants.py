@@ -1,5 +1,6 @@
 """What an allowed request may do, exactly."""
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,10 +20,13 @@ class Charge(NamedTuple):
     secret: str | None  # if the rule is one of its bindings
 
     @property
-    def counter(self) -> object:
+    def counter(self) -> str:
         """By what the rule matches, so that loading the policy again forgives nothing."""
-        rule = self.rule
-        return self.secret, rule.host, rule.methods, rule.paths, rule.protocol, rule.conditions
+        rule, host = self.rule, self.rule.host
+        place = [host.name, host.below, str(host.network), host.ports and sorted(host.ports)]
+        conditions = [(key, sorted(values)) for key, values in rule.conditions]
+        paths = sorted(path.text for path in rule.paths or ())
+        return json.dumps([self.secret, place, sorted(rule.methods or ()), paths, rule.protocol, conditions])
 
 
 @dataclass(frozen=True)

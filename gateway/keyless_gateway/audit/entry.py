@@ -11,7 +11,7 @@ from keyless_gateway.errors import AuditError
 from keyless_policies.decide import Decision
 from keyless_policies.reasons import Reason
 
-type Kind = Literal["http", "websocket", "tcp", "tls", "dns"]
+type Kind = Literal["http", "websocket", "tcp", "tls", "dns", "published"]
 
 _CREDENTIAL = re.compile(
     r"([?&;][^=&;?]{0,64}?(?:key|token|secret|passw(?:or)?d|pwd|sig|signature|credential|auth|authorization"

@@ -17,6 +17,7 @@ def _count[K](counter: Counter[K], key: K, overflow: K, amount: int = 1) -> None
 @dataclass
 class Summary:
     reached: Counter[str] = field(default_factory=Counter)
+    published: Counter[str] = field(default_factory=Counter)  # connections, by the sandbox's port
     refused: Counter[tuple[str, str]] = field(default_factory=Counter)  # by host and reason
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
     examples: dict[tuple[str, str], Row] = field(default_factory=dict)  # the first of each of those
@@ -38,9 +39,11 @@ class Summary:
             _count(self.secrets, (name, host), (name, OTHERS))
         for left in row.get("unswapped", ()):
             _count(self.unswapped, (left["secret"], left["header"]), (left["secret"], OTHERS))
-        if row["kind"] == "dns" and row["reason"] != "limit_reached":
+        if row["kind"] == "dns" and row["reason"] not in ("limit_reached", "dns_type"):
             return
-        if row.get("quiet"):
+        if row["kind"] == "published":
+            _count(self.published, str(row["port"]), OTHERS)
+        elif row.get("quiet"):
             _count(self.expected, host, OTHERS)
         elif row["verdict"] == "deny":
             self._problem(self.refused, row, row["reason"])

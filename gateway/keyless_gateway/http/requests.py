@@ -10,7 +10,7 @@ from keyless_gateway.admission.heads import Fields
 from keyless_gateway.errors import refusal
 from keyless_gateway.layers.messages import new_request
 from keyless_policies.decide import Request as Judged
-from keyless_policies.hosts import parse_authority
+from keyless_policies.hosts import LOCALHOST, is_localhost, parse_authority
 from keyless_policies.proxies import Proxy
 from keyless_policies.reasons import Reason
 
@@ -128,7 +128,7 @@ def _check_names(request: Request, destination: Destination) -> None:
         # Some servers read only ASCII, and would not see the name that we do.
         if (
             not host
-            or host != destination.host
+            or (host != destination.host and not (destination.host == LOCALHOST and is_localhost(host)))
             or port not in (None, destination.port)
             or not claim.isascii()
         ):

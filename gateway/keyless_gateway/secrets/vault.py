@@ -21,7 +21,7 @@ from keyless_gateway.errors import SecretError, StaleGrant, refusal
 from keyless_gateway.scrub.needle import Needle, ShortNeedle
 from keyless_gateway.scrub.scrubber import Scrubber
 from keyless_gateway.secrets import escapes
-from keyless_gateway.secrets.placeholders import make_placeholder, well_known_prefix
+from keyless_gateway.secrets.placeholders import placeholder_like, well_known_prefix
 from keyless_gateway.secrets.redactor import Redactor
 from keyless_gateway.secrets.sigv4 import Signer
 from keyless_gateway.secrets.sources import read_secret
@@ -171,7 +171,7 @@ class Vault:
         if not known and len(slot.needles) >= limits.REMEMBERED_VALUES:
             message = f"{name} has come to the limit of {limits.REMEMBERED_VALUES}. Start the sandbox anew."
             raise refusal(Reason.LIMIT_REACHED, message, status=403)
-        placeholder = known.placeholder if known else make_placeholder(prefix, len(token))
+        placeholder = known.placeholder if known else placeholder_like(token, prefix)
         issuer = (grant.request.host, grant.request.port, grant.snapshot.editions[_parent(slot)])
         slot.values.pop(placeholder.decode(), None)
         slot.values[placeholder.decode()] = value = _Value(prefix, placeholder, SecretBytes(token), issuer)
@@ -190,12 +190,9 @@ class Vault:
         slot.expires = trio.current_time() + (ttl or math.inf)
         for variable, real in found.items():
             if variable not in slot.values:
-                prefix = (
-                    well_known_prefix(real.get_secret_value())
-                    if secret.prefix is None
-                    else secret.prefix.encode()
-                )
-                placeholder = self._earlier.get(variable, "").encode() or make_placeholder(prefix, len(real))
+                plain = real.get_secret_value()
+                prefix = well_known_prefix(plain) if secret.prefix is None else secret.prefix.encode()
+                placeholder = self._earlier.get(variable, "").encode() or placeholder_like(plain, prefix)
                 slot.values[variable] = _Value(prefix if placeholder.startswith(prefix) else b"", placeholder)
         for variable, value in slot.values.items():
             if not value.issuer:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
 from pathlib import Path
 
-from keyless.advice.replay import request_of
+from pydantic import TypeAdapter
+
+from keyless.advice.replay import is_policys, request_of
 from keyless.host.text import printable
 from keyless.spec.errors import UsageError
 from keyless_gateway import Record, Row, read_records, rows
@@ -91,7 +93,7 @@ class Learner:
 
     def policy(self) -> str:
         for row in rows(self._records()):
-            if row["kind"] != "dns":
+            if is_policys(row):
                 self._add(row) if row["verdict"] == "allow" else self._add_refusal(row)
         return "".join(f"{line}\n" for line in self._lines())
 
@@ -100,9 +102,12 @@ class Learner:
             if record["type"] == "run":
                 self._header = dict(record)
                 # The run's own policy, if it is still there, knows where secrets come from and how they are bound.
-                with suppress(PolicyError, TypeError):
+                with suppress(PolicyError, TypeError, ValueError):
                     self._judge = Judge(
-                        load_policy(record.get("policy"), Flags(**(record.get("flags") or {})))
+                        load_policy(
+                            record.get("policy"),
+                            TypeAdapter(Flags).validate_python(record.get("flags") or {}),
+                        )
                     )
             yield record
 

@@ -8,6 +8,7 @@ from ipaddress import ip_address
 
 from keyless_gateway import SENT, Facts, Row, Sighting, Snapshot, admit, names_in
 from keyless_policies.decide import Decision, Request
+from keyless_policies.host_ports import HOST_PORT_ORIGIN
 from keyless_policies.model import Policy
 from keyless_policies.reasons import Reason
 
@@ -27,12 +28,17 @@ def request_of(row: Row) -> Request:
     return Request(row["host"], row["port"] or 0, row["method"] or "", row["path"] or "/", tls)
 
 
+def is_policys(row: Row) -> bool:
+    """Whether it is traffic that a policy's rules, and not an option, decide."""
+    return row["kind"] not in ("dns", "published") and row["rule"] != HOST_PORT_ORIGIN
+
+
 def changed_verdicts(policy: Policy, rows: Iterable[Row]) -> Iterator[tuple[Row, Decision]]:
     snapshot_for = cache(partial(Snapshot.of, policy))
     follows = bool(policy.registries) or any(rule.follow for rule in policy.allow)
     registries = {registry.origin for registry in policy.registries}
     for row in rows:
-        if row["kind"] == "dns" or (row["verdict"] == "deny" and row["reason"] not in _BY_RULES):
+        if not is_policys(row) or (row["verdict"] == "deny" and row["reason"] not in _BY_RULES):
             continue
         decision = admit(snapshot_for(row["phase"]), request_of(row), _facts_of(row)).decision
         found_at_run_time = row["rule"] in registries or (follows and row["reason"] == Reason.ALLOWED_BY_LINK)

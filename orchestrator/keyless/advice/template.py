@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from keyless_policies.editing import inline
-from keyless_policies.load import PRESETS, load_policy, preset_names
+from keyless_policies.load import load_policy
+from keyless_policies.presets import PRESETS, preset_names
 
 _TEMPLATE = """\
 # A keyless policy. Use it with `keyless run -p FILE`. Saving it changes the sandboxes that are running.

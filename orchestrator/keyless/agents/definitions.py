@@ -1,10 +1,8 @@
-"""Reads an agent's definition, and fills in its templates."""
+"""Reads an agent's definition."""
 
-import re
-from collections.abc import Mapping
 from pathlib import Path
 
-from keyless.spec.agent import Agent
+from keyless.spec.agent import PROMPT, Agent
 from keyless.spec.errors import UsageError
 from keyless.spec.settings import config_file
 from keyless_policies import yamlfile
@@ -12,8 +10,6 @@ from keyless_policies.model import Input
 from keyless_policies.values import names_a_file
 
 BUILT_IN = Path(__file__).parent
-
-_VARIABLE = re.compile(r"\$\{(\w+)(?:: -(\d+))?\}")
 
 
 def known_agents() -> dict[str, Path]:
@@ -29,22 +25,25 @@ def load_agent(name: str) -> Agent:
         )
     data, source = yamlfile.parse(content := yamlfile.read_file(path, str(path)), str(path))
     agent = yamlfile.validate(Agent, data, source)
-    if not any("${PROMPT}" in word for word in agent.prompt):
+    if not any(PROMPT in word for word in agent.prompt):
         raise source.error(("prompt",), "`prompt` must say where the prompt goes: add ${PROMPT}")
-    for place in agent.files:
-        if place.startswith(("/", "~")) or ".." in place.split("/"):
-            raise source.error(
-                ("files", place), "write the path from the home folder, as in .config/tool.json"
-            )
+    set_ups = [agent, *agent.logins, *(login.with_base_url for login in agent.logins)]
+    files = [place for each in set_ups for place in each.files]
+    for key, places in (
+        ("files", files),
+        ("conversations", agent.conversations),
+        ("personal", agent.personal),
+    ):
+        for place in places:
+            if place.startswith(("/", "~")) or {"..", ".", ""} & {*place.rstrip("/").split("/")}:
+                raise source.error(
+                    (key, place), "write the path from the home folder, as in .config/tool.json"
+                )
+    # A file that came with a project must not read the host's files, or run its programs.
+    if name.startswith("/") and (agent.personal or any("from" in each.details for each in agent.logins)):
+        problem = f"only an agent in {config_file().with_name('agents')} may have `personal`, or a login with `from`"
+        raise source.error((), problem)
     uses = [str(path.parent / entry) if names_a_file(entry) else entry for entry in agent.use]
     return agent.model_copy(
         update={"name": agent.name or path.stem, "use": uses, "source": Input.of(path, content)}
-    )
-
-
-def fill(template: str, variables: Mapping[str, str]) -> str:
-    """${NAME} is a variable of the sandbox, and ${NAME: -20} its last 20 characters. Other text stays."""
-    return _VARIABLE.sub(
-        lambda match: variables[match[1]][-int(match[2] or 0) :] if match[1] in variables else match[0],
-        template,
     )

@@ -9,5 +9,22 @@ files:
     {"security": {"auth": {"selectedType": "gemini-api-key"}},
      "privacy": {"usageStatisticsEnabled": false},
      "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false}}
-interactive: [gemini, --yolo]
-prompt: [gemini, --yolo, "--prompt=${PROMPT}"]
+logins:
+  - name: api-key
+    secret: GEMINI_API_KEY
+    api: gemini
+    url: https://generativelanguage.googleapis.com
+    base_url: $GOOGLE_GEMINI_BASE_URL
+    with_base_url: {env: {GOOGLE_GEMINI_BASE_URL: "${BASE_URL}"}}
+    from_host: {GEMINI_MODEL: $GEMINI_MODEL}
+interactive: [gemini, --yolo, "${ARGS}"]
+prompt: [gemini, --yolo, "${ARGS}", "--prompt=${PROMPT}"]
+model: [--model, "${MODEL}"]
+resume: [--resume, latest]
+conversations: .gemini/tmp
+transcripts: chats/*
+personal:
+  .gemini/GEMINI.md:
+  .gemini/commands:
+  .gemini/skills:
+  .gemini/settings.json: [general, ui, model, context]

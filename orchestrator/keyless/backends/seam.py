@@ -1,6 +1,6 @@
 """What a backend does: start a guest on a network with only loopback, keep volumes, and keep images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,7 @@ from keyless.host.progress import Progress
 from keyless.spec.command import Command
 from keyless.spec.furniture import Furniture
 from keyless.spec.plan import Plan
+from keyless.spec.service import Check
 from keyless_gateway import SessionHandle
 from keyless_policies.options import Mount
 
@@ -33,6 +34,8 @@ class Image:
     tags: Sequence[str] = ()
     size: int = 0
     created: int = 0
+    ports: Collection[int] = ()  # those that it exposes, for TCP
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Storage:
 
     mounts: Sequence[Mount] = ()
     volumes: Mapping[str, str] = field(default_factory=dict)  # by where each is mounted
+    # Volumes that end with the sandbox. Its containers share those of one name.
+    passing: Mapping[str, str] = field(default_factory=dict)
+    tmpfs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Launch:
     sidecar: str  # our own image, which holds the guest
     furniture: Furniture
     storage: Storage
+    user: str = ""  # as an image would name it, in place of the furniture's
+    services: Mapping[str, "Launch"] = field(default_factory=dict)  # further containers on its network
 
 
 class Workbench(Protocol):
@@ -128,7 +136,8 @@ class Backend(Protocol):
 
     async def create_volume(self, name: str) -> None: ...
 
-    async def remove_volume(self, name: str) -> None: ...
+    async def remove_volume(self, name: str) -> None:
+        """And those whose names start with it."""
 
     def reading(self, storage: Storage, sidecar: str) -> AbstractAsyncContextManager[Container]:
         """One that can read all of it, with no network and none of a sandbox's programs."""

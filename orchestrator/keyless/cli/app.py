@@ -11,7 +11,7 @@ from keyless.version import VERSION
 # Each with its module, in which it is a function of that name, or else a group called `app`.
 _COMMANDS = {
     "run": "run",
-    **dict.fromkeys(("up", "exec", "cp", "ps", "stop", "rm", "gc"), "named"),
+    **dict.fromkeys(("up", "exec", "cp", "port", "ps", "stop", "rm", "gc"), "named"),
     **{name: name for name in ("diff", "trial", "gateway", "doctor", "demo")},
     "ui": "log",
     **{name: name for name in ("log", "policy", "image")},

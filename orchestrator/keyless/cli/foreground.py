@@ -1,17 +1,18 @@
 """Runs a sandbox's one command as if it were this process: its streams, its signals and its exit code."""
 
+import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import trio
 
-from keyless.cli import report, stdio
+from keyless.cli import report, stdio, terminal
 from keyless.host.files import allow_many_descriptors
 from keyless.host.progress import Progress
-from keyless.host.text import say
+from keyless.host.text import printable, say
 from keyless.sandbox.calls import SandboxCalls
 from keyless.spec.command import TIMEOUT_CODE, Command, Exit, Process
 from keyless.spec.plan import Plan
@@ -63,32 +64,40 @@ async def forwarding_signals(progress: Progress) -> AsyncIterator[Signals]:
             nursery.cancel_scope.cancel()
 
 
-async def run_in_foreground(plan: Plan, quiet: bool) -> int:
+async def run_in_foreground(plan: Plan, command: Sequence[str], prompt: str | None, quiet: bool) -> int:
     from keyless.library.named.lasting import open_unnamed
 
-    async def end_when_idle(sandbox: "LiveSandbox") -> None:
-        await sandbox.until_idle_or_lost()
+    async def end_when_over(sandbox: "LiveSandbox") -> None:
+        await sandbox.until_over()
         if not sandbox.container.gone.is_set():
-            say(sandbox.why_stopping)
-            signals.exit_code = TIMEOUT_CODE
+            why.append(sandbox.why_stopping)
+            signals.exit_code = 128 + signal.SIGTERM if sandbox.was_stopped else TIMEOUT_CODE
             nursery.cancel_scope.cancel()
 
     allow_many_descriptors()
-    sandbox, progress = None, Progress(quiet=quiet)
+    sandbox, progress, why = None, Progress(quiet=quiet), list[str]()
     try:
         async with (
             forwarding_signals(progress) as signals,
             open_unnamed(plan, progress) as sandbox,
             trio.open_nursery() as nursery,
         ):
-            nursery.start_soon(end_when_idle, sandbox)
+            nursery.start_soon(end_when_over, sandbox)
             ending = await attach(
-                sandbox, Command(plan.command, env=plan.settings.env, keeps_awake=False), signals
+                sandbox,
+                Command(
+                    command or await agent_or_shell(sandbox, prompt, {}),
+                    env=plan.settings.env,
+                    keeps_awake=False,
+                ),
+                signals,
             )
             with suppress(AuditError):  # the summary tells of it
                 sandbox.session.note("exit", code=ending.code, outcome=ending.outcome)
             nursery.cancel_scope.cancel()
     finally:
+        for line in why:  # once the terminal is ours again
+            say(line)
         if sandbox:
             report.summarise(sandbox.session.log, sandbox.run_id, plan.policy.path, quiet=quiet)
             report.tell_changes(plan.settings, sandbox.run_id, quiet=quiet)
@@ -101,10 +110,19 @@ async def exec_in_foreground(sandbox: SandboxCalls, command: Command) -> int:
     return signals.exit_code
 
 
+async def agent_or_shell(
+    sandbox: SandboxCalls, prompt: str | None, choices: Mapping[str, Any]
+) -> Sequence[str]:
+    argv, note = await sandbox.agent_command(prompt, choices)
+    if note:
+        say(printable(note))
+    return argv or SHELL
+
+
 async def attach(sandbox: SandboxCalls, command: Command, signals: Signals) -> Exit:
     size = stdio.terminal_size()
-    env = {"TERM": "xterm-256color", **command.env} if size else command.env
-    signals.process = sandbox.process(replace(command, argv=command.argv or SHELL, env=env, terminal=size))
+    env = {**terminal.abilities(os.environ), **command.env} if size else command.env
+    signals.process = sandbox.process(replace(command, env=env, terminal=size))
     ending = await stdio.connect(signals.process, raw=bool(size))
     signals.process, signals.exit_code = None, ending.code
     report.explain_ending(ending)

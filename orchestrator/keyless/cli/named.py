@@ -1,7 +1,8 @@
-"""`keyless up`, `exec`, `cp`, `ps`, `stop`, `rm` and `gc`."""
+"""`keyless up`, `exec`, `port`, `cp`, `ps`, `stop`, `rm` and `gc`."""
 
 import json
 import os
+import shlex
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,13 +14,13 @@ import typer
 from keyless import backends
 from keyless.cli import flags
 from keyless.cli.console import NO, JsonFlag, run_async
-from keyless.cli.run import Words
+from keyless.cli.run import Prompt, Words, prompt_for
 from keyless.cli.table import print_columns
 from keyless.host.files import try_lock
 from keyless.host.text import counted, printable, say
 from keyless.library.named.records import Place
 from keyless.spec.errors import SandboxLost, UsageError, WorkspaceError
-from keyless.spec.settings import Settings, configure
+from keyless.spec.settings import Settings, as_data, configure
 from keyless_policies.model import Setting
 
 if TYPE_CHECKING:
@@ -37,47 +38,96 @@ Names = Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=_c
 
 
 @flags.with_options()
-def up(name: Name, **options: Any) -> None:
-    """Start a sandbox that stays. Its /workspace is kept when it stops."""
-    plan = replace(flags.plan_from(options), name=name)
-    from keyless.library.named import detached
+def up(
+    name: Name,
+    reset: Annotated[bool, typer.Option("--reset", help="Forget the options of its last start.")] = False,
+    **options: Any,
+) -> None:
+    """Start a sandbox that stays. It keeps its /workspace, its home folder and its options."""
+    from keyless.library.named import detached, remembering
+    from keyless.library.named.remote import RemoteSandbox
+    from keyless.library.options import normalised
 
-    detached.start(plan, quiet=bool(options["quiet"]))
-    if not options["quiet"]:
-        say(f"{name} is up. Next: keyless exec {name} -- CMD")
+    place, policy, quiet = Place.of(configure().settings, name), options.pop("policy"), bool(options["quiet"])
+    given, record = normalised(policy, options, "--{}"), None if reset else place.read()
+    if not (record and not given and run_async(RemoteSandbox(place.socket).about)):
+        if record:
+            recalled, lacking = remembering.recalled(record, given)
+            if not quiet and (kept := {key: value for key, value in recalled.items() if key not in given}):
+                say(printable(f"as before: {remembering.shown(kept)}"))
+            for each in lacking:
+                say(
+                    printable(
+                        f"--{each.replace('_', '-')} was not remembered, as it may hold a secret: give it again"
+                    )
+                )
+            policy, options = policy or recalled.get("policy"), {**recalled, "audit": options["audit"]}
+        detached.start(replace(flags.plan_from({**options, "policy": policy}), name=name), quiet=quiet)
+    if not quiet:
+        say(f"{name} is up. Next: keyless exec {shlex.quote(name)}")
 
 
-@flags.with_options(["env", "timeout"])
+@flags.with_options(["env", "timeout", "model", "resume", "agent_arg"])
 def exec_(
     name: Name,
     command: Words = None,
+    prompt: Prompt = None,
     cwd: Annotated[
         str | None, typer.Option("-w", "--cwd", metavar="DIR", help="Default: /workspace.")
     ] = None,
     user: Annotated[
         str | None, typer.Option("-u", "--user", metavar="USER", help="Default: its own.")
     ] = None,
+    service: Annotated[
+        str | None, typer.Option("--service", metavar="NAME", help="Run it in this service.")
+    ] = None,
     **options: Any,
 ) -> None:
-    """Run a command in a named sandbox. Exit codes are those of `run`."""
-    from keyless.cli.foreground import exec_in_foreground
+    """Run a command in a running sandbox, or else its agent or a shell. Exit codes are those of `run`."""
+    from keyless.cli.foreground import SHELL, agent_or_shell, exec_in_foreground
     from keyless.spec.command import Command
 
-    given = configure(
-        flags={key: Setting(value, f"--{key}") for key, value in options.items() if value}
-    ).settings
-    env = given.env if options["env"] else {}
-    if (record := _known(name).read()) and record.backend == backends.LOCAL:
-        say(f"WARNING: {name} is not a sandbox, so this runs on your machine")
-    wanted = Command(command or (), user, cwd, env, given.timeout if options["timeout"] else None)
+    given = as_data(
+        {key: Setting(value, f"--{key}") for key, value in options.items() if value not in (None, [])}
+    )
+    wanted = Command((), user, cwd, given.pop("env", {}), given.pop("timeout", None), service=service)
 
     async def run() -> int:
-        code = await exec_in_foreground(sandbox := await _running(name), wanted)
+        sandbox, about = await _running(name)
+        if about["settings"]["backend"] == backends.LOCAL:
+            say(f"WARNING: {name} is not a sandbox, so this runs on your machine")
+        has_agent = bool(about["settings"]["agent"]) and not service
+        if given and (command or not has_agent):
+            raise UsageError(
+                "--model, --resume and --agent-arg are for the sandbox's agent, and in place of a command"
+            )
+        text = prompt_for(prompt, command, has_agent=has_agent)
+        argv = command or (await agent_or_shell(sandbox, text, given) if has_agent else SHELL)
+        code = await exec_in_foreground(sandbox, replace(wanted, argv=argv))
         await sandbox.catch_up()
-        _pass_on_messages(_known(name))
+        _pass_on_messages(_place(name))
         return code
 
     raise typer.Exit(run_async(run))
+
+
+def port(
+    name: Name, wanted: Annotated[str | None, typer.Argument(metavar="[[HOST_PORT:]PORT]")] = None
+) -> None:
+    """Open a running sandbox's port on the host's loopback until it stops, or list those that are."""
+    from keyless.library.options import published
+
+    async def publish() -> None:
+        sandbox, about = await _running(name)
+        if wanted is None:
+            print(
+                "".join(f"{each} http://localhost:{host}\n" for host, each in about["ports"].items()), end=""
+            )
+        else:
+            asked = published(wanted, "the port")
+            print(f"http://localhost:{await sandbox.publish(asked.port, asked.host_port)}")
+
+    run_async(publish)
 
 
 def cp(
@@ -93,35 +143,52 @@ def cp(
 
     async def copy() -> None:
         if from_name is None:
-            return await Operations(await _running(to_name or "")).copy_in(from_path, to_path)
-        for note in await Operations(await _running(from_name)).copy_out(from_path, to_path):
+            return await Operations((await _running(to_name or ""))[0]).copy_in(from_path, to_path)
+        for note in await Operations((await _running(from_name))[0]).copy_out(from_path, to_path):
             say(note)
 
     run_async(copy)
-    _pass_on_messages(_known(from_name or to_name or ""))
+    _pass_on_messages(_place(from_name or to_name or ""))
 
 
 def ps(as_json: JsonFlag = False) -> None:
-    """List named sandboxes, running or stopped."""
+    """List named sandboxes, running or stopped, and the runs that have no name."""
+    from keyless.library.named import running
     from keyless.library.named.remote import RemoteSandbox
 
-    rows = []
-    for place in Place.all(configure().settings):
-        if (record := place.read()) and not (record.unnamed and _is_in_use(place)):
-            about = run_async(RemoteSandbox(place.socket).about) or {}
-            facts = {name: about.get(name) for name in ("run", "started", "owner")}
-            state, policy = ("running", about["policy"]["path"]) if about else ("stopped", None)
-            rows.append(
-                {"name": record.name, "state": state, **facts, "policy": policy, "volume": record.volume}
-            )
+    def row(name: str, about: dict[str, Any], volume: str | None) -> dict[str, Any]:
+        facts = {key: about.get(key) for key in ("run", "started", "owner", "command", "ports", "services")}
+        state, policy = ("running", about["policy"]["path"]) if about else ("stopped", None)
+        return {
+            "name": name,
+            "named": volume is not None,
+            "state": state,
+            **facts,
+            "policy": policy,
+            "volume": volume,
+        }
+
+    async def find() -> list[dict[str, Any]]:
+        named = [
+            row(record.name, await RemoteSandbox(place.socket).about() or {}, record.volume)
+            for place in Place.all(settings)
+            if (record := place.read()) and not (record.unnamed and _is_in_use(place))
+        ]
+        return named + [row(about["run"], about, None) for _, about in await running.unnamed(settings)]
+
+    settings = configure().settings
+    rows = run_async(find)
     if as_json:
-        print("".join(f"{json.dumps(row)}\n" for row in rows), end="")
+        print("".join(f"{json.dumps(each)}\n" for each in rows), end="")
         return
-    print_columns(["name", "state", "run", "policy"], rows)
+    for each in rows:
+        each["ports"] = " ".join(f"{host}:{inside}" for host, inside in (each["ports"] or {}).items())
+        each["command"] = shlex.join(each["command"] or ())[:40]
+    print_columns(["name", "state", "run", "policy", "ports", "command"], rows)
 
 
 def stop(names: Names) -> None:
-    """Stop named sandboxes, and keep their workspaces."""
+    """Stop sandboxes. Named ones keep their workspaces."""
     from keyless.library.named import owner
 
     _end_each(names, owner.release)
@@ -143,7 +210,10 @@ def _end_each(names: list[str], end: Callable[[Place, Settings, "Progress"], Awa
     from keyless.library.named.remote import RemoteSandbox
 
     failed = False
-    for place in [_known(name) for name in dict.fromkeys(names)]:
+    runs = {name: run_async(_running, name)[0] for name in names if not _place(name).read()}
+    for sandbox in runs.values():
+        run_async(sandbox.stop)
+    for place in [_place(name) for name in dict.fromkeys(names) if name not in runs]:
         _pass_on_messages(place)
         about = run_async(RemoteSandbox(place.socket).about)
         try:
@@ -173,21 +243,24 @@ def _is_in_use(place: Place) -> bool:
         return not held
 
 
-def _known(name: str) -> Place:
-    if not (place := Place.of(configure().settings, name)).read():
-        raise UsageError(f"there is no sandbox named {name}: `keyless ps` lists them")
-    return place
+def _place(name: str) -> Place:
+    return Place.of(configure().settings, name)
 
 
-async def _running(name: str) -> "RemoteSandbox":
+async def _running(name: str) -> tuple["RemoteSandbox", dict[str, Any]]:
+    """By its name or its run's id, with what it says of itself."""
+    from keyless.library.named import running
     from keyless.library.named.remote import RemoteSandbox
 
-    remote = RemoteSandbox((place := _known(name)).socket)
-    about = await remote.about()
+    if not (place := _place(name)).read():
+        if found := await running.find_run(configure().settings, name):
+            return found
+        raise UsageError(f"there is no sandbox named {name}: `keyless ps` lists them")
+    about = await (remote := RemoteSandbox(place.socket)).about()
     _pass_on_messages(place)
     if not about:
-        raise SandboxLost(f"{name} is not running: start it with `keyless up {name}`")
-    return remote
+        raise SandboxLost(f"{name} is not running: start it with `keyless up {shlex.quote(name)}`")
+    return remote, about
 
 
 def _pass_on_messages(place: Place) -> None:

@@ -52,6 +52,8 @@ def summarise(log: "LogStatus", run_id: str, policy: Path | None, *, quiet: bool
 def summary_lines(summary: Summary) -> Iterator[str]:
     if summary.reached:
         yield f"reached  {_listed(summary.reached)}"
+    if summary.published:
+        yield f"served   port {_listed(summary.published)}"
     for label, problems in (("refused", summary.refused), ("failed ", summary.failed)):
         for (host, reason), count in problems.most_common(_MOST_LINES):
             example = summary.examples.get((host, reason), {})

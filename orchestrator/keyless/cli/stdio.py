@@ -3,13 +3,12 @@
 import errno
 import os
 import select
-import termios
-import tty
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator
+from contextlib import nullcontext, suppress
 
 import trio
 
+from keyless.cli import terminal
 from keyless.spec.command import Exit, Process
 from keyless.spec.errors import UsageError
 
@@ -25,8 +24,13 @@ def terminal_size() -> tuple[int, int] | None:
 
 
 async def connect(process: Process, *, raw: bool) -> Exit:
-    with _raw_terminal() if raw else nullcontext():
-        return await process.run(_Input(), _Output(1, process).write, _Output(2, process).write)
+    async def write(data: bytes) -> None:
+        follow(data)
+        await output.write(data)
+
+    output = _Output(1, process)
+    with terminal.lent() if raw else nullcontext(lambda data: None) as follow:
+        return await process.run(_Input(), write, _Output(2, process).write)
 
 
 class _Input:
@@ -69,14 +73,3 @@ class _Output:
             select.select([], [self._descriptor], [])
             with suppress(BlockingIOError):
                 data = data[os.write(self._descriptor, data) :]
-
-
-@contextmanager
-def _raw_terminal() -> Iterator[None]:
-    saved = termios.tcgetattr(0)
-    tty.setraw(0, termios.TCSADRAIN)
-    try:
-        yield
-    finally:
-        with suppress(termios.error):
-            termios.tcsetattr(0, termios.TCSADRAIN, saved)

@@ -34,6 +34,10 @@ _SET_BY_THE_TASK = {
     "root",
     "cap",
     "idle_timeout",
+    "publish",
+    "service",
+    "services",
+    "compose",
 }
 _FIDELITY = (
     "as in Harbor, trials have a writable root, the image's own user, Docker's default capabilities and 4096 "

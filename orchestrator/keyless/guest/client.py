@@ -125,8 +125,8 @@ class Guest:
         except (ValueError, RecursionError):
             self.fail(NONSENSE)
 
-    async def write(self, path: str, content: bytes) -> None:
-        async with self._call("write", path) as channel:
+    async def write(self, path: str, content: bytes, *, is_program: bool = False) -> None:
+        async with self._call("write", path, is_program=is_program) as channel:
             await self._patiently(channel.send(content), _WHOLE_FILE_SECONDS)
 
     async def put_tree(self, folder: str, pieces: Iterator[bytes]) -> None:

@@ -31,6 +31,7 @@ class Container:
         self.gone = trio.Event()
         self.disk_budget = disk_budget
         self.env: dict[str, str] = {}  # what its commands need to reach the gateway
+        self.services: dict[str, Container] = {}
         self.is_reader = False  # of what a sandbox has left: its guest is root, whoever owns that
         self._background = background
         self._remove = remove

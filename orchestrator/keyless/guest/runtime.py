@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 VOLUME_FOLDER = "/.keyless"
@@ -18,8 +19,14 @@ def guest_argv(file_bytes: int = 0) -> list[str]:
     return [*_INTERPRETER, *_FLAGS, "from keyless_guest.main import main; main()", options]
 
 
-def sidecar_argv(wire: str) -> list[str]:
-    return [*_INTERPRETER, *_FLAGS, "from keyless_guest.sidecar import main; main()", wire]
+def sidecar_argv(wire: str, host_ports: Collection[int]) -> list[str]:
+    return [
+        *_INTERPRETER,
+        *_FLAGS,
+        "from keyless_guest.sidecar import main; main()",
+        wire,
+        *map(str, host_ports),
+    ]
 
 
 def local_argv(view: object) -> list[str]:

@@ -18,7 +18,6 @@ from keyless_policies.hosts import HostPattern
 from keyless_policies.model import Policy, Rule
 from keyless_policies.paths import PathPattern
 
-NPM_CONFIG = "/etc/keyless/npmrc"
 # Each prints a client's own defaults. The second line for pip is where that index keeps its files.
 QUESTIONS = {
     "pip": """python3 -c "from pip._internal.models.index import PyPI as i
@@ -37,16 +36,15 @@ _PACKAGE_FILES = tuple(f"/**/*{end}" for end in (".whl", ".whl.metadata", ".tar.
 @dataclass
 class Resolved:
     policy: Policy
-    env: dict[str, str] = field(default_factory=dict)
-    npm_config: str = ""
-    notes: list[str] = field(default_factory=list)
+    host_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    urls: dict[str, list[str]] = field(default_factory=dict, repr=False)  # by client
 
 
 async def resolve(
     policy: Policy, variables: Mapping[str, str], ask: Callable[[str], Awaitable[bytes]]
 ) -> Resolved:
     """`ask` gives a client's answer to its question. What the sandbox's own image says opens no private address."""
-    found = Resolved(policy)
+    found = Resolved(policy, variables)
     rules = []
     for registry in policy.registries:
         client, own = registry.client, configured(registry.client, variables)
@@ -73,16 +71,7 @@ async def resolve(
             ):  # a lock file names the files without asking the index
                 files = tuple(map(PathPattern.parse, _PACKAGE_FILES))
                 rules.append(replace(rules[-1], paths=files, follow=registry.follow - {"links"}))
-            if urlsplit(url).password:
-                found.notes.append(
-                    f"the password for {urlsplit(url).hostname} stays out: broker it with --secret"
-                )
-        found.env |= client_variables(client, variables)
-        if client == "npm":
-            found.npm_config = "".join(
-                f"{scope}:registry={_public(url)}\n" for scope, url in own.items() if scope
-            )
-            found.env |= {"NPM_CONFIG_GLOBALCONFIG": NPM_CONFIG, "NPM_CONFIG_AUDIT": "false"}
+        found.urls[client] = [url for url, _, _ in places]
     found.policy = replace(policy, allow=(*policy.allow, *rules)) if rules else policy
     return found
 
@@ -122,24 +111,6 @@ def configured(client: str, variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def client_variables(client: str, variables: Mapping[str, str]) -> dict[str, str]:
-    """What points a client in a container at the same registries."""
-    urls = {key: _public(url) for key, url in configured(client, variables).items()}
-    main, extra = urls.pop("", ""), " ".join(urls.values())
-    plain = " ".join(urlsplit(url).netloc for url in (main, *urls.values()) if url.startswith("http://"))
-    wanted = {
-        "pip": {
-            "PIP_INDEX_URL": main,
-            "UV_DEFAULT_INDEX": main,
-            "PIP_EXTRA_INDEX_URL": extra,
-            "UV_INDEX": extra,
-            "PIP_TRUSTED_HOST": plain,
-        },
-        "npm": {"NPM_CONFIG_REGISTRY": main},
-    }
-    return {name: value for name, value in wanted.get(client, {}).items() if value}
-
-
 def _rule(url: str, paths: tuple[str, ...], origin: str) -> Rule:
     try:
         where = Request.from_url("GET", url)
@@ -147,7 +118,7 @@ def _rule(url: str, paths: tuple[str, ...], origin: str) -> Rule:
         host = f"[{where.host}]" if ":" in where.host else where.host
         return Rule(HostPattern.parse(f"{host}:{where.port}"), origin, paths=patterns)
     except (PolicyError, ValueError) as error:
-        raise UsageError(f"{origin}: the registry {_public(url)} cannot be used: {error}") from None
+        raise UsageError(f"{origin}: the registry {public(url)} cannot be used: {error}") from None
 
 
 def _pip_indexes(variables: Mapping[str, str]) -> dict[str, str]:
@@ -169,11 +140,19 @@ def _pip_indexes(variables: Mapping[str, str]) -> dict[str, str]:
     return {"": main, **{url: url for url in extra.split()}}
 
 
-def _npm_registries(variables: Mapping[str, str]) -> dict[str, str]:
+def npm_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    """The user's own, with their variables as written."""
     variables = {name.lower(): value for name, value in variables.items()}
     text = _text(Path(variables.get("npm_config_userconfig") or Path.home() / ".npmrc"))
-    lines = re.findall(r"""^[ \t]*(?:(@[\w.-]+):)?registry[ \t]*=[ \t]*["']?([^\s"']+)""", text, re.MULTILINE)
-    return {**dict(lines), **({"": url} if (url := variables.get("npm_config_registry")) else {})}
+    lines = re.findall(r"""^[ \t]*([@/\w][^\s=]*)[ \t]*=[ \t]*["']?([^\s"']+)""", text, re.MULTILINE)
+    return {**dict(lines), **({"registry": url} if (url := variables.get("npm_config_registry")) else {})}
+
+
+def _npm_registries(variables: Mapping[str, str]) -> dict[str, str]:
+    settings = npm_settings(variables).items()
+    return {
+        key.rpartition(":")[0]: url for key, url in settings if re.fullmatch(r"(@[\w.-]+:)?registry", key)
+    }
 
 
 def _apt_urls(sources: str) -> Iterator[str]:
@@ -181,7 +160,7 @@ def _apt_urls(sources: str) -> Iterator[str]:
     yield from dict.fromkeys(url for line in lines for url in re.findall(r"https?://\S+", line))
 
 
-def _public(url: str) -> str:
+def public(url: str) -> str:
     return re.sub(r"//[^/]*@", "//", url, count=1)
 
 

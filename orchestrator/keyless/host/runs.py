@@ -52,9 +52,13 @@ def replaced_files(settings: Settings, run_id: str) -> Path:
     return settings.state_dir / "runs" / f"{run_id}.replaced"
 
 
+def service_output(settings: Settings, run_id: str, service: str) -> Path:
+    return settings.state_dir / "runs" / f"{run_id}.{service}.output"
+
+
 def delete(settings: Settings, log: Path) -> None:
     shutil.rmtree(replaced_files(settings, log.stem), ignore_errors=True)
-    for path in (changes_file(settings, log.stem), log):
+    for path in (changes_file(settings, log.stem), *log.parent.glob(f"{log.stem}.*.output"), log):
         path.unlink(missing_ok=True)
 
 

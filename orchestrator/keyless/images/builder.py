@@ -76,7 +76,7 @@ class Builder:
 
     async def layers(self, recipe: Recipe) -> list[Layer]:
         if isinstance(recipe.base, Path):
-            layers = await self._dockerfile(recipe.base)
+            layers = await self._dockerfile(recipe, recipe.base)
         else:
             layers = [
                 await self._base(recipe.base, pinned=bool(recipe.steps), is_a_strangers=recipe.is_a_strangers)
@@ -158,12 +158,12 @@ class Builder:
             self._done.add(name)
         return Layer(reference, "ready", name, used)
 
-    async def _dockerfile(self, path: Path) -> list[Layer]:
+    async def _dockerfile(self, recipe: Recipe, path: Path) -> list[Layer]:
         if self.dry_run and not path.exists():
             return [Layer(str(path), "missing", note="there is no such file")]
         assert self.is_private
-        dockerfile = stages.read(path, self.store.machine)
-        context = await trio.to_thread.run_sync(Context, path, self.store, self.is_private)
+        dockerfile = stages.read(recipe, self.store.machine)
+        context = await trio.to_thread.run_sync(Context, path, recipe.context, self.store, self.is_private)
         bases = {
             name: await (self._default() if name == stages.DEFAULT else self._base(name, is_a_strangers=True))
             for name in dockerfile.images
@@ -191,10 +191,13 @@ class Builder:
                 self.force,
             ).run()
 
-        parents = list(bases.values())
+        parents, inputs = list(bases.values()), [dockerfile.text, context.digest]
+        inputs += [repr([sorted(recipe.arguments.items()), recipe.target])] * bool(
+            recipe.arguments or recipe.target
+        )
         return [
             *parents,
-            await self._layer("dockerfile", str(path), parents, [dockerfile.text, context.digest], make),
+            await self._layer("dockerfile", str(path), parents, inputs, make),
         ]
 
     async def _layer(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from keyless.backends.seam import ImageStore
 from keyless.host import registries, runs
+from keyless.host.registry_clients import client_variables
 from keyless.spec.settings import Settings
 from keyless_certs.trust import BUNDLE_VARIABLES
 from keyless_gateway import open_session
@@ -58,7 +59,7 @@ async def open_network(store: ImageStore, settings: Settings, way: Way, title: s
     session.start_log(runs.recording(settings, run_id, None, run_id, {"command": [PHASE, title]}))
     with closing(session):
         async with store.network(session, way.image, is_sidecar=way.is_sidecar) as (name, variables):
-            clients = registries.client_variables("pip", host) | registries.client_variables("npm", host)
+            clients = client_variables("pip", host) | client_variables("npm", host)
             yield Network(name, run_id, session.log.path, session.authority_pem, {**clients, **variables})
 
 

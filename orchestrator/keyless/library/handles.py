@@ -105,6 +105,8 @@ class SandboxHandle(_Handle):
     copy_in = _blocking(Operations.copy_in)
     copy_out = _blocking(Operations.copy_out)
     set_policy = _blocking(Operations.set_policy)
+    publish = _blocking(Operations.publish)
+    agent_command = _blocking(Operations.agent_command)
     egress = _blocking(Operations.egress)
 
     def as_async(self) -> "AsyncSandboxHandle":
@@ -122,4 +124,6 @@ class AsyncSandboxHandle(_Handle):
     copy_in = _async(Operations.copy_in)
     copy_out = _async(Operations.copy_out)
     set_policy = _async(Operations.set_policy)
+    publish = _async(Operations.publish)
+    agent_command = _async(Operations.agent_command)
     egress = _async(Operations.egress)

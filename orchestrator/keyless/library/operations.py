@@ -9,7 +9,7 @@ from typing import Literal
 import trio
 
 from keyless.library.hosting import Hosted
-from keyless.library.options import PolicyLike, as_policy
+from keyless.library.options import PolicyLike, as_policy, published
 from keyless.sandbox.calls import SandboxCalls
 from keyless.spec.command import Capture, Command, Exit, Outcome, Sink, chunks_of, shell
 from keyless.spec.errors import UsageError, too_large
@@ -50,10 +50,11 @@ class Operations:
         env: Mapping[str, str] | None = None,
         user: str | None = None,
         max_output: int = MAX_OUTPUT_BYTES,
+        service: str | None = None,
     ) -> ExecResult:
         """Run a program, or text as a shell script. Each stream keeps its first `max_output` bytes."""
         stdout, stderr = Capture(max_output), Capture(max_output)
-        ending = await self._runner(command, timeout, input, cwd, env, user)(stdout, stderr)
+        ending = await self._runner(command, timeout, input, cwd, env, user, service)(stdout, stderr)
         truncated = stdout.truncated or stderr.truncated
         return ExecResult(ending.code, bytes(stdout.data), bytes(stderr.data), ending.outcome, truncated)
 
@@ -66,9 +67,10 @@ class Operations:
         cwd: Place | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        service: str | None = None,
     ) -> "Outputs":
         """Like `exec`, with the output as it comes. Leaving the `with` block early ends the command."""
-        return Outputs(self._runner(command, timeout, input, cwd, env, user))
+        return Outputs(self._runner(command, timeout, input, cwd, env, user, service))
 
     async def read_file(self, path: Place, *, user: str | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
         """A relative path starts at /workspace."""
@@ -97,6 +99,18 @@ class Operations:
         loaded = await trio.to_thread.run_sync(as_policy, policy)
         await self._started().set_policy(loaded, phase and phase.lower())
 
+    async def publish(self, port: int, host_port: int | None = None) -> int:
+        """Open one of its ports on the host's loopback. Returns the host's port: the same, if that is free."""
+        wanted = published({"port": port, "host_port": host_port}, "publish()")
+        return await self._started().publish(wanted.port, wanted.host_port)
+
+    async def agent_command(self, prompt: str, *, resume: bool | None = None) -> list[str]:
+        """The command that gives its agent this prompt, for `exec` or `stream`."""
+        argv, _ = await self._started().agent_command(prompt, {} if resume is None else {"resume": resume})
+        if not argv:
+            raise UsageError("the sandbox has no agent: start it with agent=")
+        return argv
+
     async def egress(self) -> list[Row]:
         """The audit rows so far."""
         return await self._started().egress()
@@ -114,12 +128,18 @@ class Operations:
         cwd: Place | None,
         env: Mapping[str, str] | None,
         user: str | None,
+        service: str | None,
     ) -> Callable[[Sink, Sink], Awaitable[Exit]]:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError("a time-out is a number of seconds above zero, or None")
         variables = {name: str(value) for name, value in (env or {}).items()}
         wanted = Command(
-            shell(command), user and str(user), (cwd and os.fspath(cwd)) or None, variables, timeout
+            shell(command),
+            user and str(user),
+            (cwd and os.fspath(cwd)) or None,
+            variables,
+            timeout,
+            service=service,
         )
 
         async def run(stdout: Sink, stderr: Sink) -> Exit:

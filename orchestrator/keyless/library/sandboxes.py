@@ -39,7 +39,7 @@ class _Owned:
     async def _serve(self, ready: Callable[[LiveSandbox], None]) -> None:
         async with open_unnamed(self._plan, self._progress) as sandbox:
             ready(sandbox)
-            await sandbox.until_idle_or_lost()
+            await sandbox.until_over()
 
 
 class Sandbox(_Owned, SandboxHandle):

@@ -1,6 +1,7 @@
 """What can be done with a sandbox, whether this process owns it, another does, or it is a fake."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from keyless.spec.command import Command, Process
 from keyless_gateway import Row
@@ -22,5 +23,11 @@ class SandboxCalls(Protocol):
         """Returns a note on each file that was left out or set aside."""
 
     async def set_policy(self, policy: Policy, phase: str | None) -> None: ...
+
+    async def agent_command(
+        self, prompt: str | None, choices: Mapping[str, Any]
+    ) -> tuple[list[str], str]: ...
+
+    async def publish(self, port: int, host_port: int | None) -> int: ...
 
     async def egress(self) -> list[Row]: ...

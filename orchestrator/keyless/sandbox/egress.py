@@ -29,7 +29,7 @@ class Egress:
     _writable: Sequence[Path]
     _warn: Callable[[str], None]
     run_id: str = ""
-    on_change: Callable[[Resolved], Awaitable[None]] | None = None  # given what was in force before
+    on_change: Callable[[], Awaitable[None]] | None = None
     _changing: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
     _resolve: Resolver | None = None
 
@@ -44,6 +44,7 @@ class Egress:
             phase=plan.phase,
             placeholders=plan.placeholders,
             address_pool=plan.settings.address_pool,
+            ledger=plan.store / "counts.json" if plan.store and plan.name is not None else None,
         )
         return cls(plan, session, plan.policy, Resolved(policy), writable, warn)
 
@@ -89,6 +90,6 @@ class Egress:
             acceptance.enforceable(policy, plan.settings, self._writable, self._warn)
         )
         await session.set_policy(resolved.policy, plan.secret_variables, phase)
-        before, self.resolved, self.asked_policy = self.resolved, resolved, policy
+        self.resolved, self.asked_policy = resolved, policy
         if self.on_change:
-            await self.on_change(before)
+            await self.on_change()

@@ -1,19 +1,19 @@
 """The variables and files that point a sandbox's clients at its gateway and its placeholders."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import takewhile
 
-from keyless.host.registries import NPM_CONFIG, Resolved
+from keyless.host.registries import Resolved
+from keyless.host.registry_clients import client_settings
+from keyless.sandbox import programs
 from keyless.spec.command import USUAL_PATH
-from keyless.spec.furniture import HOME
+from keyless.spec.furniture import GIT_CONFIG, HOME
 from keyless_certs import trust
 from keyless_policies.model import Policy, Rule
 
-GIT_CONFIG = "/etc/keyless/gitconfig"
-
-
-NETWORK_VARIABLES = {**trust.VARIABLES, "GIT_CONFIG_SYSTEM": GIT_CONFIG}
+NETWORK_VARIABLES = {**trust.VARIABLES, "GIT_CONFIG_SYSTEM": programs.SYSTEM_GIT_CONFIG}
 
 
 def variables(image_env: Mapping[str, str]) -> dict[str, str]:
@@ -24,31 +24,63 @@ def variables(image_env: Mapping[str, str]) -> dict[str, str]:
         "LANG": image_env.get("LANG", "C.UTF-8"),
         "NPM_CONFIG_PREFIX": f"{HOME}/.local",
         "PIP_BREAK_SYSTEM_PACKAGES": "1",
+        "PYTHONPATH": ":".join(filter(None, [programs.PYTHON_FOLDER, image_env.get("PYTHONPATH")])),
     }
 
 
-def policy_files(resolved: Resolved) -> dict[str, bytes]:
-    return {GIT_CONFIG: git_config(resolved.policy).encode(), NPM_CONFIG: resolved.npm_config.encode()}
+@dataclass(frozen=True)
+class ForClients:
+    """What follows from a policy, and changes with it."""
+
+    env: Mapping[str, str]
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, resolved: Resolved, placeholders: Mapping[str, str]) -> "ForClients":
+        env, files = client_settings(resolved, placeholders)
+        files |= {
+            GIT_CONFIG: _git_config(resolved.policy, placeholders).encode(),
+            programs.DEFAULTS: programs.defaults({**trust.VARIABLES, **env}),
+        }
+        return cls(env, files)
 
 
-def git_config(policy: Policy) -> str:
+def _git_config(policy: Policy, placeholders: Mapping[str, str]) -> str:
     """Git reads no token from the environment, so a helper offers each secret's placeholder to its hosts."""
-    lines = [
-        "[user]\n\tname = keyless sandbox\n\temail = sandbox@keyless.invalid",
-        "[safe]\n\tdirectory = *",
-        "[include]\n\tpath = /etc/gitconfig",
-    ]
+    lines = ["[user]\n\tname = keyless sandbox\n\temail = sandbox@keyless.invalid", "[safe]\n\tdirectory = *"]
     offers = {
         (url, name): None
         for name, secret in policy.secrets.items()
-        if secret.variables == (name,)
+        if secret.variables == (name,) and name in placeholders
         for rule in secret.to
         for url in _urls(rule)
     }
     for url, name in sorted(offers, key=lambda offer: -offer[0].count("/")):
-        helper = f'!f() {{ printf "username=x-access-token\\npassword=%s\\n" "${name}"; }}; f'
+        helper = f'!f() {{ printf "username=x-access-token\\npassword=%s\\n" "{placeholders[name]}"; }}; f'
         lines.append(f"[credential {json.dumps(url)}]\n\thelper = {json.dumps(helper)}")
+    for host in dict.fromkeys(_hosts_without_ssh(policy)):
+        starts = "".join(
+            f"\n\tinsteadOf = {each}"
+            for each in (f"git@{host}:", f"ssh://git@{host}/", f"git+ssh://git@{host}/")
+        )
+        lines.append(f'[url "https://{host}/"]{starts}')
     return "\n".join(lines) + "\n"
+
+
+def _hosts_without_ssh(policy: Policy) -> Iterator[str]:
+    """No key for ssh is inside, so its URLs go by HTTPS, unless a rule opens ssh's port."""
+    tunnels = [rule.host for rule in policy.allow if rule.protocol == "tcp"]
+    for pattern in (
+        rule.host for rule in (*(each for one in policy.secrets.values() for each in one.to), *policy.allow)
+    ):
+        host = pattern.name
+        if (
+            host
+            and not pattern.below
+            and pattern.matches_port(443)
+            and not any(each.matches(host, 22) for each in tunnels)
+        ):
+            yield host
 
 
 def _urls(rule: Rule) -> list[str]:

@@ -1,21 +1,32 @@
 """The images of one sandbox, and what they can tell about package registries."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Self
+
+import trio
 
 from keyless import backends
 from keyless.backends.facts import remembered
 from keyless.backends.seam import Backend, Image
 from keyless.host import registries
 from keyless.host.progress import Progress
+from keyless.host.registry_clients import logins_left_out
 from keyless.images import recipes
 from keyless.images.builder import Builder
+from keyless.sandbox import programs
+from keyless.sandbox.programs import Programs
 from keyless.spec.errors import EngineError
 from keyless.spec.plan import Plan
+from keyless.spec.service import Service
 from keyless.workspaces import private
 from keyless_gateway import Redactor
 from keyless_policies.model import Policy
+
+_ANSWER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -34,13 +45,24 @@ class Images:
         builder = Builder.of(backend, plan, progress, is_private)
         name = await builder.build(plan.recipe or recipes.for_sandbox(plan.settings, plan.agent))
         sidecar = await builder.build(recipes.sidecar(plan.settings))
-        if not (image := await backend.images.find(name)):
-            raise EngineError(f"the image {name} was removed just now: try again")
-        return cls(backend, plan, progress, image, sidecar)
+        return cls(backend, plan, progress, await _found(backend, name), sidecar)
+
+    async def of_service(self, service: Service, is_private: Callable[[Path], bool]) -> Image:
+        name = await Builder.of(self.backend, self.plan, self.progress, is_private).build(service.recipe)
+        return await _found(self.backend, name)
+
+    async def programs_in(self, image: Image) -> Programs:
+        async def ask() -> bytes:
+            with trio.move_on_after(_ANSWER_SECONDS), suppress(EngineError):  # it may have no shell
+                return await self.backend.output_of(image.id, programs.QUESTION) or b""
+            return b""
+
+        answer = await remembered(self.plan.settings, image.id, programs.QUESTION, ask) if image.id else b""
+        return Programs(answer.decode(errors="replace"))
 
     async def resolve(self, policy: Policy) -> registries.Resolved:
         resolved = await registries.resolve(policy, self.plan.host_variables, self._ask)
-        for note in resolved.notes:
+        for note in logins_left_out(resolved):
             self.progress.warn(note)
         return resolved
 
@@ -64,3 +86,9 @@ class Images:
                 f"the {client} preset needs a {client} {where} that can say which registry it uses"
             )
         return answer
+
+
+async def _found(backend: Backend, name: str) -> Image:
+    if not (image := await backend.images.find(name)):
+        raise EngineError(f"the image {name} was removed just now: try again")
+    return image

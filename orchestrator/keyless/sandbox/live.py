@@ -1,24 +1,28 @@
 """A sandbox that this process owns."""
 
 import posixpath
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import trio
 
+from keyless.agents.conversations import Conversations
 from keyless.backends.seam import Image, Launch
 from keyless.guest.client import Guest
 from keyless.guest.container import Container
 from keyless.guest.process import GuestProcess
 from keyless.host.background import Background
-from keyless.host.registries import Resolved
-from keyless.sandbox import furnishing
 from keyless.sandbox.egress import Egress
+from keyless.sandbox.furnishing import ForClients
+from keyless.sandbox.ports import Ports
+from keyless.services.running import Running
 from keyless.spec.command import CHUNK_BYTES, USUAL_PATH, Command, Exit, Process, Sink
 from keyless.spec.errors import UsageError
 from keyless.spec.furniture import ROOT, UID
 from keyless.spec.plan import Plan
+from keyless.spec.templates import fill
 from keyless.workspaces.copies import Copier
 from keyless.workspaces.masks import Masker
 from keyless.workspaces.mounts import Mounts
@@ -43,6 +47,8 @@ class LiveSandbox:
         sharing: Sharing,
         search: Search,
         masker: Masker,
+        clients: ForClients,
+        background: Background,
     ) -> None:
         self.run_id, self.plan, self.image = launch.run_id, launch.plan, launch.image
         self.workdir = workdir_of(self.plan, self.image)
@@ -50,7 +56,20 @@ class LiveSandbox:
         self.container = container
         self.mounts = mounts
         self.why_stopping = "the sandbox has been stopped"
+        self.was_stopped = False  # on someone's word
+        self.services: Mapping[str, Running] = {}
+        settings, agent = self.plan.settings, self.plan.agent
+        self.ports = Ports(
+            container.guest, self.session, background, settings.host_port, self.touch, not self.image.name
+        )
+        self.conversations = (
+            Conversations(agent, settings, container.guest, self.run_id)
+            if agent and agent.conversations
+            else None
+        )
         self._egress = egress
+        self._clients = clients
+        self._waiting = trio.CancelScope()
         self._env = {"PATH": USUAL_PATH, **self.image.env, **launch.furniture.env}
         self.sharing = sharing
         self.copier = Copier(sharing.workspace, search, masker, container)
@@ -69,9 +88,14 @@ class LiveSandbox:
         if not command.argv or any("\0" in word for word in (*command.argv, *command.env.values())):
             raise UsageError("a command needs a program, and its words cannot hold a NUL character")
         refuse_real_values(self.session.redactor, [*command.argv, command.cwd or ""], command.env)
-        env = self._env | {
-            name: text for name, text in self._egress.resolved.env.items() if name not in settings.env
-        }
+        command = replace(
+            command, env={name: fill(text, self.session.variables) for name, text in command.env.items()}
+        )
+        if command.service:
+            return self._in_service(
+                command.service, replace(command, timeout=command.timeout or settings.timeout)
+            )
+        env = self._env | {name: text for name, text in self._clients.env.items() if name not in settings.env}
         if command.user not in (None, str(user), str(user.uid), "sandbox"):
             # The sandbox's user can write to its home, so no one else may load programs or settings from it.
             env |= {"HOME": "", "PATH": self.image.env.get("PATH", USUAL_PATH)}
@@ -84,6 +108,31 @@ class LiveSandbox:
             env={**env, **self.container.env, **self.session.variables, **command.env},
         )
         return _Watched(GuestProcess(self.container, command), self, command.keeps_awake)
+
+    async def agent_command(self, prompt: str | None, choices: Mapping[str, Any]) -> tuple[list[str], str]:
+        """With what to tell the user. `choices` are settings, in place of its own. With no agent, it is empty."""
+        settings, note = self.plan.settings.model_copy(update=choices), ""
+        if not (agent := self.plan.agent):
+            return [], note
+        for option, is_known in (("model", agent.model), ("resume", agent.resume)):
+            if getattr(settings, option) and not is_known:
+                raise UsageError(
+                    f"the definition of {agent.name} has no `{option}`: pass its own flag with --agent-arg"
+                )
+        last = "" if settings.resume else None
+        if settings.resume and self.conversations:
+            await self.conversations.restore()
+            if (last := await self.conversations.last()) is None:
+                note = f"{agent.name} has no conversation to resume for {self.conversations.project}, so it starts one"
+        return agent.command(prompt, settings.model, settings.agent_arg, last), note
+
+    async def publish(self, port: int, host_port: int | None) -> int:
+        return self.ports.publish(port, host_port)
+
+    def stop(self, why: str) -> None:
+        """Its owner then takes it down in the usual order."""
+        self.why_stopping, self.was_stopped = why, True
+        self._waiting.cancel()
 
     async def guest_of(self, user: str | None) -> Guest:
         return await self.container.guest_of(self._other(user))
@@ -134,16 +183,24 @@ class LiveSandbox:
         self.container.guest.check_alive()
         await self._egress.set_policy(policy, phase)
 
-    async def refurnish(self, before: Resolved) -> None:
+    async def refurnish(self) -> None:
         """Brings the files that follow from the policy up to date."""
-        for path, content in furnishing.policy_files(self._egress.resolved).items():
-            if content != furnishing.policy_files(before)[path]:
+        before, self._clients = self._clients, ForClients.of(self._egress.resolved, self.session.variables)
+        for path, content in {**dict.fromkeys(before.files, b""), **self._clients.files}.items():
+            if content != before.files.get(path) and (
+                self.image.name or self.container.guest.locate(path) != path
+            ):
                 await (await self.guest_of("0")).write(path, content)
 
     async def egress(self) -> list[Row]:
         return await trio.to_thread.run_sync(lambda: list(read_rows(self.session.log.path)))
 
-    async def until_idle_or_lost(self) -> None:
+    async def until_over(self) -> None:
+        """Until it is idle, lost or told to stop."""
+        with self._waiting:
+            await self._until_idle_or_lost()
+
+    async def _until_idle_or_lost(self) -> None:
         session, patience = self.session, self.plan.settings.idle_timeout or float("inf")
         self.touch()  # the time that it took to start was not idle
         while True:
@@ -165,6 +222,13 @@ class LiveSandbox:
         finally:
             self._busy -= 1
             self.touch()
+
+    def _in_service(self, name: str, command: Command) -> Process:
+        if not (running := self.services.get(name)):
+            raise UsageError(
+                f"there is no service {name}. The sandbox has: {', '.join(self.services) or 'none'}"
+            )
+        return _Watched(GuestProcess(running.container, running.command(command)), self, command.keeps_awake)
 
     def _other(self, user: str | None) -> str | None:
         """None for the sandbox's own user, by any name."""

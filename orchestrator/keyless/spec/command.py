@@ -22,6 +22,7 @@ class Command:
     timeout: float | None = None
     terminal: Sequence[int] | None = None  # rows and columns
     keeps_awake: bool = True  # if not, only its output counts against the idle time-out
+    service: str | None = None  # where it runs, in place of the sandbox
 
 
 @dataclass(frozen=True)

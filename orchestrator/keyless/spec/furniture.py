@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 UID = 10001
 HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
+GIT_CONFIG = "/etc/keyless/gitconfig"
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,3 @@ class Furniture:
     env: Mapping[str, str]
     folders: Sequence[str]  # made, and given to the user
     system_files: Mapping[str, bytes]
-    home_files: Mapping[str, bytes]  # by their path from the home folder
-
-    def owned(self) -> dict[str, bytes | None]:
-        """The user's folders, as None, and then files."""
-        parents = {f"{HOME}/{each}" for path in self.home_files for each in PurePosixPath(path).parents[:-1]}
-        files = {f"{HOME}/{path}": content for path, content in self.home_files.items()}
-        return {**dict.fromkeys([*self.folders, *sorted(parents)]), **files}

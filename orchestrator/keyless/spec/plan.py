@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from keyless.spec.agent import Agent
 from keyless.spec.recipe import Recipe
@@ -15,11 +16,12 @@ ROOT_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID")
 
 @dataclass(frozen=True)
 class Volume:
-    """A named sandbox's lasting /workspace."""
+    """A named sandbox's lasting /workspace. Its other volumes have names that start with this one's."""
 
     name: str  # for unsafe-local, a folder
     is_new: bool
-    was_roots: bool  # its last sandbox ran as root
+    last_uid: int | None  # of the sandbox that last had it, and its image
+    last_image: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Plan:
     audit: Path | None = None
     command: Sequence[str] = ()  # for the log's first record
     agent: Agent | None = None
+    notes: Sequence[str] = ()  # to tell at the start
+    problem: str = ""  # why it cannot start
+    given: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the caller's options, as a named sandbox remembers them
     recipe: Recipe | None = None  # in place of the one that the settings describe
     as_image: bool = False  # leave the image's folders, home and PATH as they are, and let sudo work
     workdir: str = WORKSPACE  # empty for the image's own
@@ -63,6 +70,9 @@ class Plan:
                 "No image or limit applies, and the log is partial"
             )
             return
+        for port in self.settings.host_port:
+            if not (origin := self.configuration.origins["host_port"]).endswith("="):
+                yield f"localhost:{port} reaches that port on the host (set by {origin})"
         idle = "" if self.settings.root else "; only root can use it"
         for privilege in self.privileges():
             grant, origin = privilege["grant"], privilege["origin"]

@@ -22,3 +22,6 @@ class Recipe:
     base: str | Path  # an image, or a Dockerfile
     steps: tuple[BuildStep, ...] = ()
     is_a_strangers: bool = False  # the choice of its base, as a Dockerfile's always may be
+    context: Path | None = None  # for a Dockerfile, in place of its folder
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    target: str = ""  # the stage to build, in place of the last

@@ -53,7 +53,7 @@ class Settings(SandboxOptions):
         return self.state_dir / name
 
 
-_BASES = ("image", "from", "dockerfile")
+BASES = ("image", "from", "dockerfile")
 NAMES = tuple(field.alias or name for name, field in Settings.model_fields.items())
 
 
@@ -93,15 +93,20 @@ def configure(
     env: dict[str, str] = {}
     for layer in layers:
         env |= _validated(layer).env
-        if len(bases := [name for name in _BASES if name in layer]) > 1:
+        if len(bases := [name for name in BASES if name in layer]) > 1:
             raise UsageError(
                 f"{' and '.join(layer[name].origin for name in bases)} each name a base: keep one"
             )
-        for name in _BASES if bases else ():
+        for name in BASES if bases else ():
             values.pop(name, None)
         values |= {name: setting.value for name, setting in layer.items()}
         origins |= {name: setting.origin for name, setting in layer.items()}
     return Configuration(Settings.model_validate({**values, "env": env}), origins)
+
+
+def as_data(layer: Mapping[str, Setting]) -> dict[str, Any]:
+    """With whole paths, so that it means the same in any folder."""
+    return _validated(layer).model_dump(mode="json", exclude_unset=True, by_alias=True)
 
 
 def _from_file(path: Path) -> dict[str, Setting]:

@@ -4,9 +4,10 @@ import errno
 import posixpath
 import shlex
 import threading
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -125,6 +126,12 @@ class _FakeSandbox:
     async def set_policy(self, policy: Policy, phase: str | None) -> None:
         self.check_running()
         self.policy = policy
+
+    async def agent_command(self, prompt: str | None, choices: Mapping[str, Any]) -> tuple[list[str], str]:
+        return [], ""
+
+    async def publish(self, port: int, host_port: int | None) -> int:
+        raise ExecError("a fake sandbox has no ports")
 
     async def egress(self) -> list[Row]:
         self.check_running()

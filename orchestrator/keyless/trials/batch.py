@@ -169,6 +169,6 @@ class Batch:
 def _check_dockerfile(path: Path, backend: str | None) -> None:
     try:
         if backend != backends.LOCAL:
-            stages.read(path)
+            stages.read(Recipe(path))
     except BuildError as error:
         raise TaskError(str(error)) from None

@@ -111,6 +111,8 @@ class Trial:
             "root": not self.rules.hardened,
             "cap": [] if self.rules.hardened else USUAL_CAPABILITIES,
             "timeout": None,
+            "personal": False,  # a score must not depend on whose machine it is
+            "resume": False,
         }
         origins |= dict.fromkeys(("root", "cap"), "trial=")
         return replace(
@@ -222,11 +224,16 @@ class Trial:
             )
             await stage.as_root("rm -rf /solution")
         elif agent:
+            settings = self.rules.plan.settings
             home = {"HOME": HOME} if stage.sandbox.image.name else {}
             if home and not self.rules.hardened:
                 await stage.as_root('chown -R "$1" "$2"', user, HOME)
             ending = await stage.run(
-                agent.command(step.instruction), user, {**self._env(stage), **home}, timeout, log
+                agent.command(step.instruction, settings.model, settings.agent_arg),
+                user,
+                {**self._env(stage), **home},
+                timeout,
+                log,
             )
         if ending.code and ending.outcome == "exited":
             self.result.notes.append(f"the agent exited with {ending.code}: see agent.log")

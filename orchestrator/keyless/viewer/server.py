@@ -17,6 +17,7 @@ from keyless.host.text import say
 from keyless.spec.errors import UsageError
 from keyless.spec.settings import Settings
 from keyless.viewer.index import Index
+from keyless_gateway import claim_port
 from keyless_policies.errors import KeylessError
 
 _RUNS_LISTED = 200
@@ -115,7 +116,12 @@ def serve(settings: Settings, chosen: Path | None, port: int, *, browser: bool) 
             f"cannot listen on port {port}: {error.strerror}. Leave --port out to get a free one"
         ) from None
     # A browser's arguments can be read by other users, so it is given a private file that leads to the address.
-    with viewer, tempfile.NamedTemporaryFile("w", suffix=".html") as door, suppress(KeyboardInterrupt):
+    with (
+        viewer,
+        claim_port(viewer.server_port),
+        tempfile.NamedTemporaryFile("w", suffix=".html") as door,
+        suppress(KeyboardInterrupt),
+    ):
         print(viewer.url, flush=True)
         say("press Ctrl-C to stop")
         if browser and sys.stdout.isatty():

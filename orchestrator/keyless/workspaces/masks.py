@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from keyless_gateway import could_be_a_key
+from keyless_gateway import could_be_a_key, well_known_prefix
 
 MOST_BYTES = 16 * 1024**2
 
@@ -64,6 +64,7 @@ _PLAIN_VALUE = re.compile(
     re.IGNORECASE,
 )
 _TOKEN = re.compile(r"[\w+~-][\w+/~=.-]{15,}", re.ASCII)
+_PLAINLY_A_KEY = re.compile(rb"(?P<pem>(?<=PRIVATE KEY-----)[\w+/=\s]{64,})|[\w.-]{20,}")
 STAND_IN = "masked-by-keyless"
 
 
@@ -106,6 +107,26 @@ class Masker:
                 pieces += [text[position:start], stand_in]
                 position, labels[label] = end, None
         return "".join([*pieces, text[position:]]).encode("latin-1"), list(labels)
+
+    def mask_keys(self, content: bytes) -> bytes:
+        """In a file that is mostly prose or code, only what is plainly a key."""
+
+        def stand_in(match: re.Match[bytes]) -> bytes:
+            word = match[0]
+            is_key = match.lastgroup or (
+                well_known_prefix(word) and could_be_a_key(word[len(well_known_prefix(word)) :])
+            )
+            return STAND_IN.encode() if is_key and word.decode("latin-1") not in self.placeholders else word
+
+        return content if b"\0" in content else _PLAINLY_A_KEY.sub(stand_in, content)
+
+
+def holds_a_secret(setting: str) -> bool:
+    """Of one variable, argument or command. A plain short word is a fixture, such as a test database's password."""
+    return any(
+        not re.fullmatch(r"[a-z_-]{0,12}|\$.*", setting[start:end])
+        for start, end, _ in _secrets_in("", setting)
+    )
 
 
 def _secrets_in(name: str, text: str) -> list[tuple[int, int, str]]:

@@ -75,7 +75,8 @@ class Mounts:
             raise WorkspaceError("two mounts have one target: give each its own, as in --mount DIR:/data")
         if settings.copy_in and WORKSPACE in targets:
             raise WorkspaceError(f"--copy and --mount both fill {WORKSPACE}: give the mount another target")
-        if settings.copy_in and not settings.copy_in.is_dir():
+        volume = self._plan.volume
+        if settings.copy_in and (not volume or volume.is_new) and not settings.copy_in.is_dir():
             raise WorkspaceError(f"cannot copy {settings.copy_in}: it is not a folder")
         if settings.copy_out:  # found out now, while there is no work to lose
             with suppress(OSError):

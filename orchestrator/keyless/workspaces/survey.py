@@ -17,12 +17,11 @@ from keyless.backends import names
 from keyless.guest.program import trees
 from keyless.host.files import read_record, write_record
 from keyless.host.progress import Progress
-from keyless.spec.command import Capture, chunks_of
 from keyless.spec.errors import DiskError, WorkspaceError
 from keyless.spec.settings import Settings
 from keyless.workspaces import masks
 from keyless.workspaces.defusing import is_dot_git, is_git_folder
-from keyless.workspaces.git.onhost import OnHost
+from keyless.workspaces.git.onhost import OnHost, staged_version
 from keyless.workspaces.git.subfolder import Subfolder
 from keyless_gateway import Redactor
 
@@ -111,7 +110,9 @@ class Survey:
                 else redactor.content(content)
             ) is None:
                 continue  # it stays out altogether
-            masked, labels = masker.mask(str(path), clean, await self._committed(name))
+            masked, labels = masker.mask(
+                str(path), clean, await staged_version(path, self.repositories.values())
+            )
             self.altered += [name] * (masked != content)
             if labels:
                 self.masked[name], self._reasons[trees.identity(self.listing[name])] = masked, _MASKED
@@ -278,25 +279,6 @@ class Survey:
             for name in found
         )
         return [name for name in dict.fromkeys(reals) if listing.get(name, "-")[0] == "f"]
-
-    async def _committed(self, name: str) -> bytes:
-        """Its staged version, if it has one."""
-        path, output = self.path(name), Capture(masks.MOST_BYTES)
-        holders = [
-            host for host in self.repositories.values() if host and host.top and path.is_relative_to(host.top)
-        ]
-        holders = holders or [
-            host
-            for top in path.parents
-            if (top / ".git").exists()
-            and top.stat().st_uid == path.stat().st_uid
-            and (host := await OnHost.at(top / ".git", top))
-        ]
-        for host in sorted(holders, key=lambda host: len(str(host.top)))[-1:]:
-            await host.run(
-                ["cat-file", "blob", f":0:{path.relative_to(host.top or '')}"], chunks_of(b""), output, {}
-            )
-        return bytes(output.data)
 
     def _remember(self, reasons: dict[str, str]) -> None:
         if reasons.items() - self._earlier.items():

@@ -1,37 +1,13 @@
 """The real agents, against mocks of their APIs."""
 
 import json
-import os
 
 import pytest
 
-from tests.support.api import running_api
 from tests.support.cli import keyless, last_rows
-from tests.support.models import DONE, HOSTS, VARIABLES, Models
+from tests.support.models import DONE, VARIABLES
 from tests.support.pki import KEY
 from tests.support.terminal import in_terminal
-
-# It gathers all that the agent's own processes and files hold.
-COMMAND = "echo written >made; cat /proc/*/environ /proc/*/cmdline >seen; tar cf home.tar -C /home/sandbox ."
-
-
-@pytest.fixture
-def models():
-    return Models(COMMAND)
-
-
-@pytest.fixture
-def api(tmp_path, models):
-    with running_api(tmp_path, hosts=HOSTS) as api:
-        api.routes["*"] = models
-        yield api
-
-
-@pytest.fixture
-def project(tmp_path):
-    (folder := tmp_path / "project").mkdir()
-    os.chown(folder, os.getuid() or 4321, -1)
-    return folder
 
 
 def check_the_turn(project, models):
@@ -50,12 +26,20 @@ def check_the_turn(project, models):
 
 
 @pytest.mark.parametrize("agent", VARIABLES)
-def test_an_agent_finishes_a_turn_that_writes_a_file(agent, api, models, project):
-    flags = ["-p", api.policy({}), "--agent", agent, "--mount", ".", "--timeout", "100"]
-    done = keyless("run", *flags, "--prompt", "-write a file", env={VARIABLES[agent]: KEY}, cwd=project)
-    assert (DONE in done.stdout, "keyless: refused" in done.stderr) == (True, False), done.stderr
-    assert "-write a file" in json.dumps(models.bodies)
+def test_an_agent_finishes_a_turn_that_writes_a_file_and_a_later_run_resumes_it(agent, api, models, project):
+    def run(prompt, *more):
+        models.bodies.clear()
+        flags = ["-p", api.policy({}), "--agent", agent, "--mount", ".", "--timeout", "100", *more]
+        done = keyless("run", *flags, "--prompt", prompt, env={VARIABLES[agent]: KEY}, cwd=project)
+        assert (DONE in done.stdout, "keyless: refused" in done.stderr) == (True, False), done.stderr
+        return json.dumps(models.bodies)
+
+    assert "-write a file" in run("-write a file")
     check_the_turn(project, models)
+    model = "anthropic/claude-haiku-4-5" if agent == "opencode" else "the-chosen-model"
+    resumed = run("the second day", "--resume", "--model", model)
+    assert ("-write a file" in resumed, "the second day" in resumed) == (True, True)
+    assert model.rpartition("/")[2] in resumed + api.seen[-1]["path"]
 
 
 def test_claude_code_opens_in_a_terminal_with_no_questions(api, models, project):

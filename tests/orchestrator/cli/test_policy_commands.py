@@ -8,7 +8,8 @@ from ruamel.yaml import YAML
 
 from keyless.advice.learn import _Paths
 from keyless_policies.decide import Judge, Request
-from keyless_policies.load import PRESETS, load_policy
+from keyless_policies.load import load_policy
+from keyless_policies.presets import PRESETS
 from tests.support.cli import keyless
 from tests.support.logs import add, new_run
 

@@ -11,6 +11,7 @@ import pytest
 from keyless import Sandbox
 from tests.support.api import replying, wheel
 from tests.support.cli import keyless, last_rows
+from tests.support.pki import KEY
 
 MIRROR = "https://mirror.example.test"
 
@@ -81,6 +82,42 @@ def test_npm_installs_from_the_users_registries(api, tmp_path):
         False,
         [],
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "script", "credential"),
+    [
+        (f"registry={MIRROR}/\n//mirror.example.test/:_authToken=${{TOKEN}}", "npm view tiny", "Bearer "),
+        (
+            f"//mirror.example.test/:_auth=bWU6b2xk\n@a:registry={MIRROR}",
+            "env -i PATH=$PATH npm view @a/tiny",
+            "me:",
+        ),
+        (
+            "[global]\nindex-url=https://me:old@mirror.example.test/simple",
+            "env -i HOME=/tmp pip download tiny",
+            "me:",
+        ),
+        (
+            f"[global]\nindex-url={MIRROR}/simple",
+            "uv venv; env -i HOME=/tmp PATH=$PATH uv pip install tiny",
+            "__token__:",
+        ),
+    ],
+)
+def test_a_client_offers_the_secret_that_is_bound_to_its_registry(
+    settings, script, credential, api, tmp_path
+):
+    client = "npm" if "npm" in script else "pip"
+    (tmp_path / {"npm": "NPM_CONFIG_USERCONFIG", "pip": "PIP_CONFIG_FILE"}[client]).write_text(settings)
+    secrets = {
+        name: {"to": "mirror.example.test"} for name in ("TOKEN", "UNMENTIONED")[: 1 + ("TOKEN" in settings)]
+    }
+    keys = {"TOKEN": KEY, "UNMENTIONED": "another-made-up-key"}
+    done = keyless(
+        "run", "-p", api.policy({"use": client, "secrets": secrets}), "sh", "-c", f"{script}; true", env=keys
+    )
+    assert (set(api.credentials()), "stays out" in done.stderr) == ({credential + KEY}, False)
 
 
 def test_with_no_settings_the_clients_own_defaults_are_allowed(api):

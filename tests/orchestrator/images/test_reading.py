@@ -7,6 +7,7 @@ from keyless import BuildError
 from keyless.images import base
 from keyless.images.dockerfiles import stages
 from keyless.images.dockerfiles.syntax import expand, instructions_in
+from keyless.spec.recipe import Recipe
 from tests.support.cli import keyless
 from tests.support.tasks import write_task
 
@@ -37,7 +38,7 @@ def test_only_what_the_last_stage_needs_is_pulled(tmp_path):
         """ARG V=1\nFROM --platform=$BUILDPLATFORM a:$V AS First\nFROM unused\nRUN --mount=type=ssh x
         FROM b-$TARGETARCH\nCOPY --from=first a b\nRUN --mount=from=c,target=/c x"""
     )
-    assert stages.read(path, "aarch64").images == ["a:1", "b-arm64", "c"]
+    assert stages.read(Recipe(path), "aarch64").images == ["a:1", "b-arm64", "c"]
 
 
 @pytest.mark.parametrize(
@@ -64,13 +65,13 @@ def test_only_what_the_last_stage_needs_is_pulled(tmp_path):
 def test_what_cannot_be_built_is_refused_by_name_and_line(tmp_path, text, named):
     (path := tmp_path / "Dockerfile").write_text(f"FROM a\n{text}\n")
     with pytest.raises(BuildError, match=f"line 2.*{named}"):
-        stages.read(path)
+        stages.read(Recipe(path))
 
 
 def test_variables_cannot_swell(tmp_path):
     (path := tmp_path / "Dockerfile").write_text("ARG A=x\n" + "ARG A=$A$A\n" * 20 + "FROM a")
     with pytest.raises(BuildError, match="over the limit"):
-        stages.read(path)
+        stages.read(Recipe(path))
 
 
 def test_our_own_images_are_not_pulled_by_any_spelling():

@@ -39,10 +39,15 @@ IN_THE_DEFAULT_IMAGE = {
         None,
     ),
 }
+IN_THE_DEFAULT_IMAGE["node-without-variables"] = (
+    f"env -i PATH=/usr/local/bin:/usr/bin TOKEN=$TOKEN {IN_THE_DEFAULT_IMAGE['node-fetch'][0]}",
+    None,
+)
 IN_THE_TOOLBOX = {
     "requests": (python(f"import requests; print(requests.get('{URL}', headers={BEARER}).text)"), "1.1"),
     "httpx": (python(f"import httpx; print(httpx.get('{URL}', headers={BEARER}).text)"), "1.1"),
     "java": (f"cat >Get.java <<'END'{JAVA}\nEND\njava Get.java", "2"),
+    "java-without-variables": (f"cat >Get.java <<'END'{JAVA}\nEND\nenv -i TOKEN=$TOKEN java Get.java", "2"),
 }
 
 
@@ -68,6 +73,23 @@ def test_git_clones_and_pushes_a_private_repository(api, shell):
     assert subprocess.check_output(["git", "-C", repository, "log", "-1", "--format=%s"]) == b"pushed\n"
     assert set(api.credentials()) == {f"x-access-token:{KEY}", f"someone:{KEY}"}
     assert f"TOKEN went to {HOST}" in done.stderr
+
+
+def test_gits_ssh_urls_go_by_https_with_the_token_even_with_no_variables(api, shell):
+    api.add_repository("acme/private")
+    done = shell(f"env -i git ls-remote git@{HOST}:acme/private; git ls-remote ssh://git@{HOST}/acme/private")
+    assert (done.stdout.count("refs/heads/main"), set(api.credentials())) == (2, {f"x-access-token:{KEY}"})
+
+
+def test_a_variable_can_hold_a_placeholder_and_a_rule_for_localhost_is_explained(shell):
+    done = shell(
+        '[ "$URL" = "https://me:$TOKEN@a/\\${NO}" ]',
+        "-e",
+        "URL=https://me:${TOKEN}@a/${NO}",
+        "--allow",
+        "localhost:28080",
+    )
+    assert "pass --host-port 28080" in done.stderr
 
 
 def test_git_offers_the_secret_whose_paths_cover_the_repository(api):

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from keyless.spec.command import CHUNK_BYTES
 from keyless.spec.errors import EngineError
 
 if TYPE_CHECKING:
     from keyless.backends.docker.engine import Engine
 
-_CHUNK_BYTES = 256 * 1024
 _SMALL_FILE_BYTES = 16 * 1024**2
 
 
@@ -21,14 +21,16 @@ def pack(
     owned: Mapping[str, bytes | None] | None = None,
     owner: tuple[int, int] = (0, 0),
 ) -> bytes:
-    """Files that root owns, then files and folders (None) of the owner's. All may read them."""
+    """Files that root owns, then files and folders (None) of the owner's. All may read them, and run the scripts."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for entries, ids in ((files, (0, 0)), (owned or {}, owner)):
             for path, content in entries.items():
                 entry = tarfile.TarInfo(path.lstrip("/"))
                 entry.type, entry.mode = (
-                    (tarfile.DIRTYPE, 0o755) if content is None else (tarfile.REGTYPE, 0o644)
+                    (tarfile.DIRTYPE, 0o755)
+                    if content is None
+                    else (tarfile.REGTYPE, 0o755 if content[:2] == b"#!" else 0o644)
                 )
                 entry.size, entry.mtime, (entry.uid, entry.gid) = len(content or b""), int(time.time()), ids
                 archive.addfile(entry, io.BytesIO(content or b""))
@@ -51,7 +53,7 @@ def reading(engine: "Engine", container: str, path: str) -> Iterator[Iterator[by
         stream=True,
     ) as response:
         api._raise_for_status(response)
-        yield response.iter_content(_CHUNK_BYTES)
+        yield response.iter_content(CHUNK_BYTES)
 
 
 async def read_small_file(engine: "Engine", container: str, path: str) -> bytes:

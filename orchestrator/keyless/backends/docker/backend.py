@@ -37,8 +37,11 @@ class DockerBackend:
         await self._engine.call(self._engine.api.create_volume, name, labels={ROLE_LABEL: "workspace"})
 
     async def remove_volume(self, name: str) -> None:
-        if await self.has_volume(name):
-            await self._engine.find(self._engine.api.remove_volume, name)
+        engine = self._engine
+        found = (await engine.call(engine.api.volumes, {"name": name}))["Volumes"] or ()
+        for each in sorted((each["Name"] for each in found if each["Name"].startswith(name)), reverse=True):
+            if await self.has_volume(each):
+                await engine.find(engine.api.remove_volume, each)
 
     @asynccontextmanager
     async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Container]:

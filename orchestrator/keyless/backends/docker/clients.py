@@ -24,6 +24,7 @@ from docker.utils import kwargs_from_env
 from keyless.backends import helper_environment
 from keyless.host.files import try_lock
 from keyless.spec.errors import EngineError
+from keyless_gateway import private_folder
 
 THREADS = 64
 _CALL_SECONDS = 600
@@ -82,15 +83,6 @@ def _podman_address(runtime: str | None) -> str:
         return f"unix://{_own_service(['--runtime', runtime])}"
     usual = Path((os.getuid() and os.environ.get("XDG_RUNTIME_DIR")) or "/run", "podman", "podman.sock")
     return f"unix://{usual if (os.getuid() == 0 or usual.parts[2] != 'podman') and _listens(usual) else _own_service([])}"
-
-
-def private_folder() -> Path:
-    """It has a short path, and outlasts this process."""
-    folder = Path(f"/tmp/keyless-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode != 0o40700:
-        raise EngineError(f"{folder} is not a private folder of yours: remove it")
-    return folder
 
 
 def _own_service(options: list[str]) -> Path:

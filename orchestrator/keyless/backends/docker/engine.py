@@ -133,6 +133,17 @@ class Engine:
             if not await self.find(self.api.inspect_volume, name):
                 raise
 
+    @asynccontextmanager
+    async def passing_volume(self, name: str) -> AsyncIterator[None]:
+        """It is removed as a container is."""
+        with watchdog.watched(self.backend) as owner:
+            await self.ensure_volume(name, {ROLE_LABEL: "service", **owner})
+            try:
+                yield
+            finally:
+                with trio.CancelScope(shield=True), suppress(EngineError):
+                    await self.call(self.api.remove_volume, name)
+
     async def attach(self, container: str) -> Attachment:
         path = f"/containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1"
         return await open_attachment(self.api, path, None)

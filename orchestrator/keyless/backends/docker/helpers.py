@@ -10,6 +10,7 @@ from keyless.backends.docker.engine import ROLE_LABEL, Engine
 from keyless.backends.seam import Storage
 from keyless.guest import runtime
 from keyless.spec.errors import EngineError
+from keyless.spec.furniture import HOME
 
 type Mounts = Sequence[Mapping[str, object]]
 
@@ -19,6 +20,10 @@ _OUTPUT_BYTES = 64 * 1024
 # The rename is atomic, so no one ever sees half a runtime, however many fill the volume at once.
 _FILL = f"""copy=$(mktemp -d -p /volume) && cp -a {runtime.FOLDER}/. "$copy" &&
     {{ mv -T "$copy" /volume/runtime || {{ rm -r "$copy" && [ -d /volume/runtime ]; }}; }}"""
+# A file that was copied from an image is older than its copy, and one that was written here is not.
+_RENEW_HOME = rf"""cd /kept && find . ! -type d -printf '%C@ %T@ %p\n' |
+    awk '$1 - $2 < 0.1 {{ sub(/^[^ ]+ [^ ]+ /, ""); print }}' |
+    tar -C {HOME} -cf - --no-wildcards --anchored -X /dev/stdin . | tar -xpf - --no-overwrite-dir"""
 
 
 def mounts_of(storage: Storage) -> list[Mapping[str, object]]:
@@ -36,7 +41,7 @@ def mounts_of(storage: Storage) -> list[Mapping[str, object]]:
         }
         for mount in storage.mounts
     ]
-    return [*volumes, *binds]
+    return [*volumes, *binds, *({"Type": "tmpfs", "Target": target} for target in storage.tmpfs)]
 
 
 @asynccontextmanager
@@ -88,15 +93,23 @@ async def output_of(
 
 
 async def give_to(
-    engine: Engine, image: str, mount: Mapping[str, object], owner: str, since: float = 0
+    engine: Engine, image: str, mount: Mapping[str, object], owner: str, since: float = 0, earlier: int = 0
 ) -> None:
-    """Give what root has written in a mount to its owner. That also clears any set-user-id bit."""
-    find = ["find", "/files", "-xdev", "-user", "0", "-newerct", f"@{since:.0f}"]
+    """Give what an earlier user has written in a mount to its owner. That also clears any set-user-id bit."""
+    find = ["find", "/files", "-xdev", "-user", str(earlier), "-newerct", f"@{since:.0f}"]
     argv, capabilities = (
         [*find, "-execdir", "chown", "-h", owner, "{}", "+"],
         ["CHOWN", "DAC_OVERRIDE", "FOWNER"],
     )
     await output_of(engine, image, argv, capabilities, [{**mount, "Target": "/files"}])
+
+
+async def renew_home(engine: Engine, image: str, volume: str) -> None:
+    """Gives a lasting home what a new image has there, but keeps each file that was written in place."""
+    mount = {"Type": "volume", "Source": volume, "Target": "/kept", "VolumeOptions": {"NoCopy": True}}
+    await output_of(
+        engine, image, ["/bin/sh", "-c", _RENEW_HOME], ["CHOWN", "DAC_OVERRIDE", "FOWNER"], [mount]
+    )
 
 
 async def guest_mount(engine: Engine, sidecar: str) -> Mapping[str, object]:

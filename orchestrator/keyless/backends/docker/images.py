@@ -19,6 +19,7 @@ from keyless.backends.docker.engine import ROLE_LABEL, Engine, EngineRefusal
 from keyless.backends.seam import Image, Workbench
 from keyless.host.progress import Progress
 from keyless.spec.errors import BuildError
+from keyless.spec.service import Check
 from keyless_gateway import SessionHandle
 
 _PAUSES = (1, 2)
@@ -50,6 +51,10 @@ class DockerImages:
             *starts,
             bool(config.get("OnBuild")),
             list(config.get("Volumes") or ()),
+            ports=[
+                int(each[:-4]) for each in config.get("ExposedPorts") or () if re.fullmatch(r"\d+/tcp", each)
+            ],
+            check=_check_of(config.get("Healthcheck") or about.get("Healthcheck") or {}),
         )
 
     async def all(self) -> list[Image]:
@@ -165,6 +170,14 @@ class DockerImages:
 
     def context_of(self, folder: Path, ignored: list[str]) -> list[str]:
         return sorted(PatternMatcher(ignored).walk(str(folder)))
+
+
+def _check_of(about: Mapping[str, Any]) -> Check | None:
+    interval, timeout = ((about.get(key) or 30e9) / 1e9 for key in ("Interval", "Timeout"))
+    patience = (about.get("StartPeriod") or 0) / 1e9 + (about.get("Retries") or 3) * (interval + timeout)
+    with suppress(ValueError):
+        return Check.of(about["Test"], timeout, patience) if about.get("Test") else None
+    return None
 
 
 def _raise_any_error(event: Mapping[str, Any]) -> None:

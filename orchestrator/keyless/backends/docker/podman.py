@@ -7,8 +7,8 @@ from typing import Any
 
 import platformdirs
 
-from keyless.backends.docker.clients import private_folder
 from keyless.host.files import write_whole
+from keyless_gateway import private_folder
 
 _PROXY_VARIABLES = [
     spelling

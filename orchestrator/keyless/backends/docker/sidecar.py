@@ -1,5 +1,6 @@
 """The small container whose network namespace, loopback only, a sandbox joins."""
 
+from collections.abc import Collection
 from typing import Any
 
 import trio
@@ -15,12 +16,14 @@ from keyless.spec.furniture import HOSTNAME
 _LAST_WORDS_SECONDS = 2
 
 
-def sidecar_config(image: str, handover_folder: str | None, user_namespace: str) -> dict[str, Any]:
+def sidecar_config(
+    image: str, handover_folder: str | None, user_namespace: str, host_ports: Collection[int] = ()
+) -> dict[str, Any]:
     """With no folder, it relays."""
     mounts = [{"Type": "bind", "Source": handover_folder, "Target": "/handover", "ReadOnly": True}]
     return {
         "Image": image,
-        "Entrypoint": runtime.sidecar_argv("handover" if handover_folder else "relay"),
+        "Entrypoint": runtime.sidecar_argv("handover" if handover_folder else "relay", host_ports),
         "Hostname": HOSTNAME,
         "User": "0:0",
         **helpers.ATTACHED,

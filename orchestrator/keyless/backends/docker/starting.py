@@ -1,4 +1,4 @@
-"""Starts a sandbox's two containers, and puts the gateway on the wire between them."""
+"""Starts a sandbox's containers on its sidecar's network, and puts the gateway on that one's wire."""
 
 import time
 from collections.abc import Awaitable, Mapping
@@ -23,7 +23,7 @@ from keyless.guest import runtime
 from keyless.guest.container import Container
 from keyless.host.background import Background, open_background
 from keyless.spec.errors import EngineError, WorkspaceError
-from keyless.spec.furniture import HOSTNAME, ROOT
+from keyless.spec.furniture import HOME, HOSTNAME, ROOT
 from keyless_gateway import SessionHandle, Wire, load_protocols
 
 _START_SECONDS = 60
@@ -34,9 +34,14 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
     confinement.check_runtime(settings.runtime, engine.info)
     budget, namespace = disk.budget(settings, engine), _user_namespace(engine, launch)
     await _settle_owners(engine, stack, launch)
+    passing = {each for service in launch.services.values() for each in service.storage.passing.values()}
+    for each in passing:
+        await stack.enter_async_context(engine.passing_volume(f"{name}-{each}"))
     furnished = await _furnished_beforehand(engine, stack, launch)
     with open_handover() if _hands_over(engine, settings.wire) else nullcontext() as handover:
-        config = sidecar.sidecar_config(launch.sidecar, str(handover.folder) if handover else None, namespace)
+        config = sidecar.sidecar_config(
+            launch.sidecar, str(handover.folder) if handover else None, namespace, settings.host_port
+        )
         network = await stack.enter_async_context(engine.container("sidecar", config, f"{name}-net"))
         streams = stack.enter_context(closing(await engine.attach(network)))
         async with trio.open_nursery() as starting:
@@ -48,11 +53,7 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
             load_protocols()
             if not furnished:
                 await _furnish(engine, launch, sandbox)
-            confinement.check_applied(
-                config["HostConfig"],
-                (await engine.call(api.inspect_container, sandbox))["HostConfig"],
-                network,
-            )
+            await _check_applied(engine, sandbox, config, network)
         stack.callback(streams.close)  # so that the two containers end side by side
         try:
             stream = stack.enter_context(closing(await engine.attach(sandbox)))
@@ -62,13 +63,7 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
         background = await stack.enter_async_context(open_background())
         # Only the guest runs before the sidecar has checked its namespace and the wire is up.
         failure = await _failure_of(engine.call(api.start, sandbox))
-        container = Container(
-            stream,
-            background,
-            remove=partial(engine.remove, sandbox),
-            enter_as=partial(engine.execute, sandbox, runtime.guest_argv(budget), {"HOME": ""}),
-            disk_budget=budget,
-        )
+        container = _container(engine, sandbox, stream, background, budget)
         wire: Wire = (
             sockets.enter_context(closing(await handover.receive(streams)))
             if handover
@@ -77,15 +72,61 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
         if failure:
             raise failure
     background.start(session.serve, wire)
+    await _take_charge(engine, launch, sandbox, config, container, background)
+
+    async def start_service(own_name: str, service: Launch) -> None:
+        config = await _config(engine, service, network, budget, namespace)
+        created = await services.enter_async_context(
+            engine.container("service", config, f"{name}-s-{own_name}")
+        )
+        await _furnish(engine, service, created)
+        await _check_applied(engine, created, config, network)
+        stream = services.enter_context(closing(await engine.attach(created)))
+        await engine.call(api.start, created)
+        container.services[own_name] = own = _container(engine, created, stream, beside, budget)
+        await _take_charge(engine, service, created, config, own, beside)
+
+    services = await stack.enter_async_context(AsyncExitStack())
+    beside = await stack.enter_async_context(open_background())
+    async with trio.open_nursery() as starting:
+        for pair in launch.services.items():
+            starting.start_soon(start_service, *pair)
+    return container
+
+
+def _container(
+    engine: Engine, created: str, stream: Attachment, background: Background, budget: int
+) -> Container:
+    return Container(
+        stream,
+        background,
+        remove=partial(engine.remove, created),
+        enter_as=partial(engine.execute, created, runtime.guest_argv(budget), {"HOME": ""}),
+        disk_budget=budget,
+    )
+
+
+async def _check_applied(engine: Engine, created: str, config: Mapping[str, Any], network: str) -> None:
+    applied = await engine.call(engine.api.inspect_container, created)
+    confinement.check_applied(config["HostConfig"], applied["HostConfig"], network)
+
+
+async def _take_charge(
+    engine: Engine,
+    launch: Launch,
+    created: str,
+    config: Mapping[str, Any],
+    container: Container,
+    background: Background,
+) -> None:
     if problem := await container.guest.why_not_ready():
         raise EngineError(f"the sandbox did not start: {problem}")
     await confinement.check_inside(container.guest, config["HostConfig"], engine.info)
     if engine.is_podman:
-        await sidecar.write_name_files(container, launch.furniture.user == ROOT)
-    if budget:
+        await sidecar.write_name_files(container, config["User"] == "0")
+    if container.disk_budget:
         writable = [mount.source for mount in launch.storage.mounts if not mount.read_only]
-        background.start(disk.enforce, engine, sandbox, launch.sidecar, container, writable)
-    return container
+        background.start(disk.enforce, engine, created, launch.sidecar, container, writable)
 
 
 async def _config(
@@ -99,11 +140,13 @@ async def _config(
     host = confinement.host_config(plan.settings, network, engine.info, budget, lets_sudo=plan.as_image)
     # SELinux would deny it the user's files, and relabelling them would change them for good.
     host["SecurityOpt"] += ["label=disable"] * bool(launch.storage.mounts)
+    passing = {target: f"keyless-{launch.run_id}-{name}" for target, name in launch.storage.passing.items()}
+    storage = replace(launch.storage, volumes={**launch.storage.volumes, **passing})
     return {
         "Image": launch.image.id,
         "Entrypoint": runtime.guest_argv(budget),
         "Cmd": [],
-        "User": str(launch.furniture.user.uid),  # with a group named, engines give it no other
+        "User": launch.user or str(launch.furniture.user.uid),  # with a group named, engines give it no other
         "WorkingDir": "/",
         "Env": [f"{name}={value}" for name, value in env.items()],
         "StopSignal": "9",
@@ -111,7 +154,7 @@ async def _config(
         **({"Hostname": HOSTNAME} if engine.is_podman else {}),
         "HostConfig": {
             **host,
-            "Mounts": [await helpers.guest_mount(engine, launch.sidecar), *helpers.mounts_of(launch.storage)],
+            "Mounts": [await helpers.guest_mount(engine, launch.sidecar), *helpers.mounts_of(storage)],
             "UsernsMode": namespace and f"container:{network}",
         },
     }
@@ -124,7 +167,7 @@ async def _furnish(engine: Engine, launch: Launch, sandbox: str) -> None:
         for path in accounts.TABLES
     ]
     files = {**furniture.system_files, **accounts.with_user(furniture.user, *tables)}
-    archive = archives.pack(files, furniture.owned(), (furniture.user.uid, furniture.user.gid))
+    archive = archives.pack(files, dict.fromkeys(furniture.folders), (furniture.user.uid, furniture.user.gid))
     await engine.call(engine.api.put_archive, sandbox, "/", archive)
 
 
@@ -164,16 +207,18 @@ def _user_namespace(engine: Engine, launch: Launch) -> str:
 
 
 async def _settle_owners(engine: Engine, stack: AsyncExitStack, launch: Launch) -> None:
-    """What root writes would be closed to the sandbox's next user, and to the folder's owner."""
+    """What one user writes would be closed to the sandbox's next user, and what root does to the folder's owner."""
 
     async def give_back(mount: Mapping[str, object], owner: str, since: float) -> None:
         with trio.CancelScope(shield=True), suppress(EngineError):
             await helpers.give_to(engine, launch.sidecar, mount, owner, since)
 
     user, volume = launch.furniture.user, launch.plan.volume
-    if volume and volume.was_roots and user != ROOT:
+    if volume and HOME in launch.storage.volumes and volume.last_image not in ("", launch.image.id):
+        await helpers.renew_home(engine, launch.image.id, launch.storage.volumes[HOME])
+    if volume and volume.last_uid is not None and user.uid != volume.last_uid:
         for mount in helpers.mounts_of(Storage(volumes=launch.storage.volumes)):
-            await helpers.give_to(engine, launch.sidecar, mount, str(user))
+            await helpers.give_to(engine, launch.sidecar, mount, str(user), earlier=volume.last_uid)
     for each in launch.storage.mounts if user == ROOT and not engine.is_rootless else ():
         if (
             not each.read_only

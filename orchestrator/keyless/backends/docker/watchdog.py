@@ -92,6 +92,9 @@ def _sweep_after_owner(owner: str, backend: str) -> None:
                 with suppress(APIError):  # Podman would wait for a polite stop
                     api.kill(container["Id"])
                 api.remove_container(container["Id"], force=True, v=True)
+    for volume in api.volumes({"label": f"{OWNER_LABEL}={owner}"})["Volumes"] or ():
+        with suppress(APIError):
+            api.remove_volume(volume["Name"])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from keyless.guest.container import Container
 from keyless.host.background import open_background
 from keyless.host.files import writing
 from keyless.spec.errors import EngineError, UsageError, WorkspaceError
+from keyless.spec.furniture import GIT_CONFIG, HOME
 from keyless_gateway import SessionHandle, SocketStream, ungrouped
 from keyless_policies.options import WORKSPACE
 
@@ -38,6 +39,8 @@ class LocalBackend:
         raise UsageError(_NO_ENGINE)
 
     async def start(self, stack: AsyncExitStack, launch: Launch, session: SessionHandle) -> Container:
+        if launch.services:
+            raise UsageError(f"services: {_NO_ENGINE}")
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="keyless-", ignore_cleanup_errors=True)
         )
@@ -45,7 +48,7 @@ class LocalBackend:
         places = Places(Path(folder), shared := _shared(launch.storage), settings_folder)
         container = await _container(stack, places)
         if await container.guest.why_not_ready():
-            if shared.keys() - {WORKSPACE} or launch.plan.recipe:
+            if shared.keys() - {WORKSPACE, HOME} or launch.plan.recipe:
                 raise WorkspaceError(
                     "this system lets unsafe-local make no mount namespace, so it has no folder but /workspace"
                 )
@@ -53,9 +56,9 @@ class LocalBackend:
             container = await _container(stack, places)
         if problem := await container.guest.why_not_ready():
             raise EngineError(f"the guest did not start: {problem}")
-        container.env = variables
-        for path, content in {**launch.furniture.system_files, **launch.furniture.owned()}.items():
-            if content is not None and places.is_moved(path):
+        container.env = {**variables, "GIT_CONFIG_SYSTEM": places.locate(GIT_CONFIG)}
+        for path, content in launch.furniture.system_files.items():
+            if places.is_moved(path):
                 await container.guest.write(path, content)
         return container
 
@@ -73,7 +76,8 @@ class LocalBackend:
             Path(name).mkdir(exist_ok=True)
 
     async def remove_volume(self, name: str) -> None:
-        shutil.rmtree(name, ignore_errors=True)
+        for path in Path(name).parent.glob(f"{Path(name).name}*"):
+            shutil.rmtree(path, ignore_errors=True)
 
     @asynccontextmanager
     async def reading(self, storage: Storage, sidecar: str) -> AsyncIterator[Container]:

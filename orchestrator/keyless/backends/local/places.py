@@ -17,11 +17,11 @@ class Places:
     def __init__(self, folder: Path, shared: Mapping[str, Path], settings_folder: Path) -> None:
         """`shared` maps a sandbox's folders to the host's."""
         self.has_view = sys.platform == "linux"
-        self.home, self._root = folder / "home", folder / "root"
-        self._shared = shared
+        self.home, self._root = shared.get(HOME, folder / "home"), folder / "root"
+        self._shared = {target: source for target, source in shared.items() if target != HOME}
         self._settings_folder = settings_folder
         for path in (self.home, self._root / WORKSPACE[1:]):
-            path.mkdir(parents=True)
+            path.mkdir(parents=True, exist_ok=True)
 
     def view(self) -> dict[str, object] | None:
         if not self.has_view:

@@ -12,7 +12,7 @@ import trio
 from keyless.host.background import open_background
 from keyless.spec.errors import UsageError
 from keyless_certs import trust
-from keyless_gateway import SessionHandle, SocketStream
+from keyless_gateway import SessionHandle, SocketStream, claim_port
 
 _FOLDER = "/etc/keyless"
 
@@ -30,11 +30,12 @@ async def open_proxy(session: SessionHandle, port: int = 0) -> AsyncIterator[tup
     url = f"http://keyless:{token}@127.0.0.1:{listener.getsockname()[1]}"
     with (
         trio.socket.from_stdlib_socket(listener) as waiting,
+        claim_port(waiting.getsockname()[1]),
         tempfile.TemporaryDirectory(prefix="keyless-") as folder,
     ):
         Path(folder).chmod(0o755)  # nothing in it is secret, and a job may run as another user
         for path, content in trust.trust_files(session.authority_pem).items():
-            if path.startswith(_FOLDER):
+            if path.rpartition("/")[0] == _FOLDER:
                 Path(path.replace(_FOLDER, folder)).write_bytes(content)
         proxies = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": ""}
         variables = {

@@ -18,11 +18,13 @@ async def read(channel: Channel, path: str) -> None:
             await channel.send(data)
 
 
-async def write(channel: Channel, path: str) -> None:
+async def write(channel: Channel, path: str, is_program: bool = False) -> None:
     _make_folder(os.path.dirname(path))
     with _regular(path, "wb") as file:
         while data := await channel.receive():
             _write_all(file, data)
+        if is_program:
+            os.fchmod(file.fileno(), 0o755)
 
 
 async def names(channel: Channel, path: str) -> None:

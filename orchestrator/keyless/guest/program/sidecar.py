@@ -22,6 +22,7 @@ _RULES = f"""
 table ip keyless {{
     chain capture {{
         type nat hook output priority -100;
+        HOST_PORTS
         ip daddr 127.0.0.0/8 return
         udp dport 53 dnat to {ADDRESS}:{PORT}
         meta l4proto tcp dnat to {ADDRESS}:{PORT}
@@ -47,11 +48,14 @@ def check_confinement() -> None:
     sys.exit("the engine does not apply seccomp, so a vsock could reach its host")
 
 
-def listen() -> tuple[socket.socket, socket.socket]:
+def listen(host_ports: list[str]) -> tuple[socket.socket, socket.socket]:
     check_confinement()
     if subprocess.run(["ip", "-batch", "-"], input=_ROUTES.encode()).returncode:
         sys.exit("the sidecar could not set its routes")
-    if subprocess.run(["nft", "-f", "-"], input=_RULES.encode()).returncode:
+    outward = "\n".join(
+        f"ip daddr 127.0.0.1 tcp dport {port} dnat to {ADDRESS}:{PORT}" for port in host_ports
+    )
+    if subprocess.run(["nft", "-f", "-"], input=_RULES.replace("HOST_PORTS", outward).encode()).returncode:
         sys.exit("the engine's kernel lacks nftables with NAT: load the nf_tables and nft_nat modules")
     queries = socket.socket(type=socket.SOCK_DGRAM)
     queries.bind((ADDRESS, PORT))
@@ -59,7 +63,7 @@ def listen() -> tuple[socket.socket, socket.socket]:
 
 
 def main() -> None:
-    sockets = listen()
+    sockets = listen(sys.argv[2:])
     if sys.argv[1] == "relay":
         import asyncio  # only now, as it is most of the cost of starting
 

@@ -11,8 +11,10 @@ from keyless.spec.errors import BuildError
 
 
 class Context:
-    def __init__(self, dockerfile: Path, store: ImageStore, is_private: Callable[[Path], bool]) -> None:
-        self._folder = dockerfile.absolute().parent
+    def __init__(
+        self, dockerfile: Path, folder: Path | None, store: ImageStore, is_private: Callable[[Path], bool]
+    ) -> None:
+        self._folder = folder or dockerfile.absolute().parent
         if is_private(dockerfile.resolve()):
             raise BuildError(f"{dockerfile} holds a real value, or is private to keyless, so it is not built")
         ignores = [dockerfile.with_name(f"{dockerfile.name}.dockerignore"), self._folder / ".dockerignore"]

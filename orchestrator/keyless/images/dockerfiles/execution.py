@@ -97,7 +97,7 @@ class Execution:
                 for name, has_default, default in (word.partition("=") for word in instruction.words):
                     value = (
                         expand(default, state.variables)
-                        if has_default
+                        if has_default and name not in self.dockerfile.given
                         else self.dockerfile.arguments.get(name)
                     )
                     state.arguments = {**state.arguments, **({} if value is None else {name: value})}

@@ -12,6 +12,7 @@ from pathlib import Path
 from keyless.images.dockerfiles.syntax import Instruction, Unbuildable, expand, instructions_in
 from keyless.images.dockerfiles.trees import clean
 from keyless.spec.errors import BuildError
+from keyless.spec.recipe import Recipe
 
 BASE_ARGUMENT, DEFAULT, SCRATCH = "KEYLESS_BASE", "keyless/default", "scratch"
 
@@ -41,6 +42,7 @@ class Dockerfile:
     path: Path
     text: str
     arguments: dict[str, str]  # those from before the first FROM
+    given: Mapping[str, str]  # those that win over a default
     stages: list[Stage]  # those that the last one needs, each after those that it needs
 
     @property
@@ -49,12 +51,13 @@ class Dockerfile:
         return list(dict.fromkeys(each for each in needed if isinstance(each, str) and each != SCRATCH))
 
 
-def read(path: Path, machine: str = platform.machine()) -> Dockerfile:
+def read(recipe: Recipe, machine: str = platform.machine()) -> Dockerfile:
     """`machine` is the engine's. Raises BuildError."""
+    path = Path(recipe.base)
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise Unbuildable(f"it is over the limit of {_MOST_BYTES} bytes")
-        return _staged(path, path.read_text("utf-8-sig"), machine)
+        return _staged(recipe, path.read_text("utf-8-sig"), machine)
     except OSError as error:
         raise BuildError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -89,11 +92,12 @@ class _Anything(dict[str, str]):
         return "0"
 
 
-def _staged(path: Path, text: str, machine: str) -> Dockerfile:
+def _staged(recipe: Recipe, text: str, machine: str) -> Dockerfile:
+    path = Path(recipe.base)
     architecture = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
     ours = {"PLATFORM": f"linux/{architecture}", "OS": "linux", "ARCH": architecture, "VARIANT": ""}
     arguments = {side + name: value for side in ("BUILD", "TARGET") for name, value in ours.items()}
-    arguments[BASE_ARGUMENT] = DEFAULT
+    arguments |= {BASE_ARGUMENT: DEFAULT, **recipe.arguments}
     given, stages, named, starts = (
         dict(arguments),
         list[Stage](),
@@ -124,11 +128,13 @@ def _staged(path: Path, text: str, machine: str) -> Dockerfile:
                 break
     if not stages:
         raise Unbuildable("it does not start with a FROM line, so it is not a Dockerfile")
-    needed = {stages[-1]}
+    if recipe.target and recipe.target.lower() not in named:
+        raise Unbuildable(f"it has no stage {recipe.target}")
+    needed = {named[recipe.target.lower()] if recipe.target else stages[-1]}
     for stage in (each for each in reversed(stages) if each in needed):
         for instruction in (starts[stage], *stage.instructions):
             with blaming(instruction):
-                _check(instruction, arguments, path.parent)
+                _check(instruction, arguments, recipe.context or path.parent)
                 for name in filter(
                     None,
                     [
@@ -140,7 +146,7 @@ def _staged(path: Path, text: str, machine: str) -> Dockerfile:
                     if isinstance(source, Stage) and stages.index(source) >= stages.index(stage):
                         raise Unbuildable(f"the stage {name} must come before the one that uses it")
         needed |= {each for each in (stage.base, *stage.sources.values()) if isinstance(each, Stage)}
-    return Dockerfile(path, text, arguments, [stage for stage in stages if stage in needed])
+    return Dockerfile(path, text, arguments, recipe.arguments, [stage for stage in stages if stage in needed])
 
 
 def _check(instruction: Instruction, arguments: Mapping[str, str], folder: Path) -> None:

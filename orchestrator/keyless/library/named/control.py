@@ -1,4 +1,4 @@
-"""The owner's side of a named sandbox's socket. Each connection carries one request."""
+"""The owner's side of a sandbox's socket. Each connection carries one request."""
 
 import json
 import os
@@ -83,7 +83,7 @@ class Control:
         match call:
             case "exec":
                 return await self._exec(channel, Command(**request))
-            case "list_dir" | "copy_in" | "copy_out" | "egress" | "catch_up":
+            case "list_dir" | "copy_in" | "copy_out" | "egress" | "catch_up" | "publish" | "agent_command":
                 return await getattr(sandbox, call)(**request)
             case "read_file":
                 await channel.send(await sandbox.read_file(**request))
@@ -108,6 +108,9 @@ class Control:
             "run": sandbox.run_id,
             "owner": os.getpid(),
             "started": self._started,
+            "command": list(sandbox.plan.command),
+            "ports": {str(host_port): port for host_port, port in sandbox.ports.published.items()},
+            "services": {name: str(each.log) for name, each in sandbox.services.items()},
             "policy": transfer.to_data(sandbox.asked_policy),
             "settings": sandbox.plan.settings.model_dump(mode="json", by_alias=True),
         }

@@ -11,7 +11,8 @@ import trio
 from keyless import backends
 from keyless.host.files import read_record, try_lock
 from keyless.host.progress import Progress
-from keyless.library.named import heir, settling, volumes
+from keyless.host.text import printable
+from keyless.library.named import heir, remembering, running, settling, volumes
 from keyless.library.named.records import Place
 from keyless.sandbox.live import LiveSandbox
 from keyless.sandbox.opening import open_sandbox
@@ -22,7 +23,6 @@ from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.sharing import RUN_FILE
 from keyless.workspaces.workspace import Run
 from keyless_policies.errors import KeylessError
-from keyless_policies.options import WORKSPACE
 
 
 @asynccontextmanager
@@ -30,14 +30,14 @@ async def open_unnamed(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     """If it shares a folder, it has a name until its work is safe on the host."""
     settings = plan.settings
     if not (settings.copy_in or settings.copy_out or settings.mount):
-        async with open_sandbox(plan, progress) as sandbox:
+        async with open_sandbox(plan, progress) as sandbox, running.reachable(sandbox):
             yield sandbox
         return
     Mounts(plan, lambda _: None)  # what it refuses may be the state folder, so this comes before that is made
     place = Place.of(settings, name := f"run-{os.urandom(4).hex()}")
     with try_lock(place.lock):
         try:
-            async with open_at(place, name, plan, progress) as (sandbox, _):
+            async with open_at(place, name, plan, progress) as (sandbox, _), running.reachable(sandbox):
                 yield sandbox
         finally:
             if settling.is_settled(place):
@@ -58,17 +58,24 @@ async def open_at(
         )
 
     def remember() -> None:
-        record.started, record.root = True, settings.root
+        record.started, record.root, record.options, record.forgotten = (
+            True,
+            settings.root,
+            options,
+            forgotten,
+        )
+        record.uid, record.image = sandbox.mounts.user.uid, sandbox.image.id
         record.placeholders |= sandbox.session.placeholders
         if record != place.read():
             place.write(record)
 
-    if settings.copy_out or any(mount.target == WORKSPACE for mount in settings.mount):
-        record.copy_out = str(private.real(settings.copy_out)) if settings.copy_out else record.copy_out
-    elif record.copy_out and not place.owed.exists():  # or `rm` would drop this start's work in silence
-        progress.warn(f"the workspace will be copied out to {record.copy_out}, as before")
-        settings = settings.model_copy(update={"copy_out": Path(record.copy_out)})
-        plan = replace(plan, configuration=replace(plan.configuration, settings=settings))
+    options, forgotten = remembering.without_secrets(plan.given)
+    if (
+        record.started
+        and not record.unnamed
+        and (changes := list(remembering.differences(record.options, options)))
+    ):
+        progress.warn(printable(f"its options have changed: {', '.join(changes)}"))
     await _settle_what_was_left(place, plan, progress)
     record.volume = record.volume or place.new_record(name, backend).volume
     record.unnamed, is_ready, ending = plan.name is None, False, ""

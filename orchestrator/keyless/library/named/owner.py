@@ -106,7 +106,7 @@ async def _own(place: Place, plan: Plan, progress: Progress, ready: Callable[[Re
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(Control(sandbox, stop, remember).serve, listener)
                 ready(RemoteSandbox(place.socket, sandbox.run_id))
-                await sandbox.until_idle_or_lost()
+                await sandbox.until_over()
                 gone = sandbox.container.gone.is_set()
                 with suppress(OSError), place.messages.open("a") as messages:
                     print(sandbox.container.guest.why_gone if gone else sandbox.why_stopping, file=messages)

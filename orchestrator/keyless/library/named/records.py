@@ -5,8 +5,9 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from keyless.host.files import write_whole, writing
 from keyless.spec.errors import WorkspaceError
@@ -23,8 +24,18 @@ class Record(BaseModel):
     started: bool = False
     root: bool = False
     placeholders: dict[str, str] = {}
-    copy_out: str = ""  # the last that was given
+    uid: int | None = None  # of its last sandbox, and that one's image
+    image: str = ""
+    options: dict[str, Any] = {}  # as it was last started
+    forgotten: list[str] = []  # those that could not be kept
     unnamed: bool = False  # a plain run's, which lasts only until it has been copied out
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        if isinstance(stored, dict) and stored.get("copy_out"):
+            return {**stored, "options": {"copy_out": stored["copy_out"]}}
+        return stored
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Place:
     @property
     def socket(self) -> Path:
         """Its number goes up whenever what is said over it changes."""
-        return self.folder / "socket-2"
+        return self.folder / "socket-3"
 
     def sockets(self) -> list[Path]:
         return list(self.folder.glob("socket*"))

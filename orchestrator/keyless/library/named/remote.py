@@ -1,8 +1,8 @@
-"""A named sandbox, reached through its owner's socket."""
+"""Another process's sandbox, reached through its owner's socket."""
 
 import json
 import sys
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -49,6 +49,13 @@ class RemoteSandbox:
 
     async def set_policy(self, policy: Policy, phase: str | None) -> None:
         await self._ask("set_policy", policy=transfer.to_data(policy), phase=phase)
+
+    async def agent_command(self, prompt: str | None, choices: Mapping[str, Any]) -> tuple[list[str], str]:
+        argv, note = (await self._ask("agent_command", prompt=prompt, choices=choices))[0]
+        return argv, note
+
+    async def publish(self, port: int, host_port: int | None) -> int:
+        return int((await self._ask("publish", port=port, host_port=host_port))[0])
 
     async def egress(self) -> list[Row]:
         return list((await self._ask("egress"))[0])

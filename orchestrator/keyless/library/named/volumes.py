@@ -31,7 +31,7 @@ async def claim(place: Place, record: Record, settings: Settings, progress: Prog
     if is_new := not (exists and record.started):
         for name_of_file in ("manifest.json", "git.json"):
             (place.folder / name_of_file).unlink(missing_ok=True)
-    return Volume(name, is_new, record.root)
+    return Volume(name, is_new, 0 if record.root else record.uid, record.image)
 
 
 async def remove(place: Place, settings: Settings) -> None:

@@ -14,8 +14,9 @@ from typing import Self
 import trio
 
 from keyless.guest.program import trees
-from keyless.spec.command import Capture, Sink
+from keyless.spec.command import Capture, Sink, chunks_of
 from keyless.spec.errors import WorkspaceError
+from keyless.workspaces import masks
 from keyless.workspaces.git.side import FLAGS, OPERATIONS, UNWATCHED, VARIABLES, Side, is_id, lines
 from keyless_gateway import ungrouped
 
@@ -168,3 +169,20 @@ async def run_by_git(folders: Iterable[Path]) -> set[Path]:
         ):
             found |= await host.what_it_runs() - {folder}
     return found
+
+
+async def staged_version(path: Path, known: Iterable[OnHost | None] = ()) -> bytes:
+    """Nothing, if it has none. `known` are repositories that may hold it."""
+    output = Capture(masks.MOST_BYTES)
+    holders = [host for host in known if host and host.top and path.is_relative_to(host.top)] or [
+        host
+        for top in path.parents
+        if (top / ".git").exists()
+        and top.stat().st_uid == path.stat().st_uid
+        and (host := await OnHost.at(top / ".git", top))
+    ]
+    for host in sorted(holders, key=lambda host: len(str(host.top)))[-1:]:
+        await host.run(
+            ["cat-file", "blob", f":0:{path.relative_to(host.top or '')}"], chunks_of(b""), output, {}
+        )
+    return bytes(output.data)

@@ -69,6 +69,7 @@ def test_the_environment_holds_nothing_of_the_hosts(tmp_path):
         "PIP_BREAK_SYSTEM_PACKAGES",
         "HOSTNAME",
         "PWD",
+        "PYTHONPATH",
     }
     assert {name: value for name, value in env.items() if name not in ours} == {"A": "b=c d", "EMPTY": ""}
 

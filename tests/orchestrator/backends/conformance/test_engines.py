@@ -10,11 +10,11 @@ import trio
 
 from keyless import EngineError, Sandbox, SandboxLost, backends
 from keyless.backends.docker import confinement, sidecar
-from keyless.backends.docker.clients import private_folder
 from keyless.host.progress import Progress
 from keyless.images.builder import Builder
 from keyless.spec.recipe import Recipe
 from keyless.spec.settings import configure
+from keyless_gateway import private_folder
 from tests.support.cli import keyless
 from tests.support.matrix import HAS_LIMITS, IS_PODMAN
 from tests.support.waiting import eventually

@@ -153,7 +153,7 @@ def test_the_work_outlasts_a_killed_owner_and_a_lost_container(engine):
     keyless("rm", "dev")
     with Sandbox(copy=".", copy_out=".") as box:
         box.exec("echo lost >gone")
-        assert json_lines("ps", "--json") == []
+        assert [row["name"] for row in json_lines("ps", "--json")] == [box.id]
         engine.kill(f"keyless-{box.id}")
         eventually(lambda: sh("cat gone") == "lost\n")
     assert sh("cat code") == "killed\n"

@@ -1,0 +1,1 @@
+"""A sandbox's companions: reading what is asked for, and running it."""
