@@ -131,11 +131,17 @@ def _commas_too(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
+def _one_port(value: object) -> object:
+    if isinstance(value, str) and ":" in value:
+        raise ValueError("give one port: it has the same number inside as on the host")
+    return value
+
+
 def _services(value: object, info: ValidationInfo) -> object:
     """Each is read when the sandbox starts, and must still know where its paths begin."""
     if not isinstance(value, dict):
         return {} if value is None else value
-    folder = {FOLDER_KEY: str(info.context or Path.cwd())}
+    folder = {FOLDER_KEY: str((info.context or Path.cwd()).resolve())}
     return {
         name: folder | (each if isinstance(each, dict) else {"image": each}) for name, each in value.items()
     }
@@ -194,7 +200,9 @@ class SandboxOptions(Section):
         BeforeValidator(_commas_too),
     ] = []
     """Ports of the sandbox to open on the host's loopback, each as [HOST_PORT:]PORT."""
-    host_port: Annotated[OneOrMany[Port], BeforeValidator(_commas_too)] = []
+    host_port: Annotated[
+        OneOrMany[Annotated[Port, BeforeValidator(_one_port)]], BeforeValidator(_commas_too)
+    ] = []
     """Ports on the host's loopback that localhost:PORT reaches from inside."""
     service: OneOrMany[Trimmed] = []
     """Companions, each as NAME=IMAGE[,VARIABLE=VALUE...]. A name alone picks one from `compose`."""

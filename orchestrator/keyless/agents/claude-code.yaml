@@ -56,7 +56,7 @@ resume: [--resume, "${LAST}"]  # in a terminal, --continue passes over what a pr
 conversations: .claude/projects
 transcripts: projects/*/*.jsonl
 personal:
-  .claude/CLAUDE.md:
+  .claude/*.md:  # CLAUDE.md, and what it imports
   .claude/agents:
   .claude/commands:
   .claude/output-styles:

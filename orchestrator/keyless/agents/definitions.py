@@ -39,9 +39,11 @@ def load_agent(name: str) -> Agent:
                 raise source.error(
                     (key, place), "write the path from the home folder, as in .config/tool.json"
                 )
-    # A file that came with a project must not read the host's files, or run its programs.
-    if name.startswith("/") and (agent.personal or any("from" in each.details for each in agent.logins)):
-        problem = f"only an agent in {config_file().with_name('agents')} may have `personal`, or a login with `from`"
+    # A file that came with a project must not read the host's files or variables, or run its programs.
+    reads_host = any("from" in each.details or each.from_host or each.base_url for each in agent.logins)
+    if name.startswith("/") and (agent.personal or reads_host):
+        problem = f"only an agent in {config_file().with_name('agents')} may have `personal`, "
+        problem += "or a login with `from_host`, `base_url` or `from`"
         raise source.error((), problem)
     uses = [str(path.parent / entry) if names_a_file(entry) else entry for entry in agent.use]
     return agent.model_copy(

@@ -25,6 +25,7 @@ logins:
     base_url: $OPENAI_BASE_URL
     env: {OPENCODE_CONFIG_CONTENT: '{"enabled_providers": ["openai"], "provider": {"openai": {"options": {"baseURL": "${BASE_URL}"}}}}'}
   - name: gemini
+    providers: google
     secret: GEMINI_API_KEY
     use: gemini
     api: gemini

@@ -7,7 +7,7 @@ from pathlib import Path
 from keyless.agents import documents
 from keyless.spec.agent import Agent
 
-_MOST_FILES, _MOST_BYTES, _MOST_FOLDERS = 2000, 32 * 1024**2, 5000
+_MOST_FILES, _MOST_BYTES = 2000, 32 * 1024**2
 _NOT_WRITTEN_BY_HAND = {".git", "node_modules", "__pycache__", ".venv"}
 
 
@@ -17,7 +17,7 @@ def personal_files(
     """By their paths from the home folder. Only what the definition names is read, so never a stored login."""
     files, room = dict[str, bytes](), _MOST_BYTES
     for place, keys in agent.personal.items():
-        for path in _files_at(home / place):
+        for path in (each for top in sorted(home.glob(place)) for each in _files_at(top)):
             name = str(path.relative_to(home))
             try:
                 if is_private(path):
@@ -41,14 +41,15 @@ def personal_files(
 
 
 def _files_at(top: Path) -> Iterator[Path]:
-    """Links are followed, as that is how dotfiles are kept."""
-    if os.path.isfile(top):  # noqa: PTH113 - Path's raises where we may not look
-        yield top
-    for _, (folder, below, names) in zip(range(_MOST_FOLDERS), top.walk(follow_symlinks=True), strict=False):
-        real = folder.resolve()
-        below[:] = sorted(
-            name
-            for name in below
-            if name not in _NOT_WRITTEN_BY_HAND and not real.is_relative_to((folder / name).resolve())
-        )
-        yield from (folder / name for name in sorted(names) if os.path.isfile(folder / name))  # noqa: PTH113
+    """The user's own links are followed, as that is how dotfiles are kept. One inside a skill may be a stranger's."""
+    for item in sorted(top.iterdir()) if os.path.isdir(top) else [top]:  # noqa: PTH112 - Path's raises where we may not look
+        real = Path(os.path.realpath(item))
+        if os.path.isfile(real):  # noqa: PTH113
+            yield item
+        if item.name in _NOT_WRITTEN_BY_HAND or top.resolve().is_relative_to(real):
+            continue
+        for folder, below, names in real.walk():
+            below[:] = sorted(set(below) - _NOT_WRITTEN_BY_HAND)
+            for path in (folder / name for name in sorted(names)):
+                if os.path.isfile(path) and path.resolve().is_relative_to(real):  # noqa: PTH113
+                    yield item / path.relative_to(real)

@@ -41,6 +41,9 @@ Names = Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=_c
 def up(
     name: Name,
     reset: Annotated[bool, typer.Option("--reset", help="Forget the options of its last start.")] = False,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="OPTION", help="Forget this one, such as publish.")
+    ] = None,
     **options: Any,
 ) -> None:
     """Start a sandbox that stays. It keeps its /workspace, its home folder and its options."""
@@ -49,22 +52,21 @@ def up(
     from keyless.library.options import normalised
 
     place, policy, quiet = Place.of(configure().settings, name), options.pop("policy"), bool(options["quiet"])
-    given, record = normalised(policy, options, "--{}"), None if reset else place.read()
-    if not (record and not given and run_async(RemoteSandbox(place.socket).about)):
-        if record:
-            recalled, lacking = remembering.recalled(record, given)
+    given, record, lacking = normalised(policy, options, "--{}"), place.read(), list[str]()
+    dropped = [each.strip("-").replace("-", "_") for each in forget or ()]
+    if not (record and not (given or reset or dropped) and run_async(RemoteSandbox(place.socket).about)):
+        if record and not reset:
+            recalled, lacking = remembering.recalled(record, given, dropped)
             if not quiet and (kept := {key: value for key, value in recalled.items() if key not in given}):
                 say(printable(f"as before: {remembering.shown(kept)}"))
-            for each in lacking:
-                say(
-                    printable(
-                        f"--{each.replace('_', '-')} was not remembered, as it may hold a secret: give it again"
-                    )
-                )
+            for option, _, variable in (each.partition(" ") for each in lacking):
+                what = f"--env {variable}" if variable else f"a --{option.replace('_', '-')}"
+                say(printable(f"{what} was not remembered, as it may hold a secret: give it again"))
             policy, options = policy or recalled.get("policy"), {**recalled, "audit": options["audit"]}
-        detached.start(replace(flags.plan_from({**options, "policy": policy}), name=name), quiet=quiet)
+        plan = flags.plan_from({**options, "policy": policy})
+        detached.start(replace(plan, name=name, lacking=lacking), quiet=quiet)
     if not quiet:
-        say(f"{name} is up. Next: keyless exec {shlex.quote(name)}")
+        say(f"{name} is {'' if record else 'new, and '}up. Next: keyless exec {shlex.quote(name)}")
 
 
 @flags.with_options(["env", "timeout", "model", "resume", "agent_arg"])
@@ -183,6 +185,10 @@ def ps(as_json: JsonFlag = False) -> None:
         return
     for each in rows:
         each["ports"] = " ".join(f"{host}:{inside}" for host, inside in (each["ports"] or {}).items())
+        if ended := [
+            name for name, service in (each["services"] or {}).items() if service["exit_code"] is not None
+        ]:
+            each["state"] += f", but not {', '.join(ended)}"
         each["command"] = shlex.join(each["command"] or ())[:40]
     print_columns(["name", "state", "run", "policy", "ports", "command"], rows)
 

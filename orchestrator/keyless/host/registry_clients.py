@@ -105,7 +105,10 @@ def _npm_logins(resolved: Resolved, placeholders: Mapping[str, str]) -> Iterator
             continue
         user = its.get("username", "")
         with suppress(ValueError):
-            user = user or base64.b64decode(its.get("_auth", ""), validate=True).decode().rpartition(":")[0]
+            name_part, colon, _ = (
+                base64.b64decode(its.get("_auth", ""), validate=True).decode().partition(":")
+            )
+            user = user or name_part * bool(colon)
         if user and "_authToken" not in its and not could_be_a_key(user.encode()):
             yield f"{place}:_auth={base64.b64encode(f'{user}:{placeholders[name]}'.encode()).decode()}"
         else:

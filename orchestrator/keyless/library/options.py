@@ -126,7 +126,7 @@ def normalised(policy: PolicyLike, options: Mapping[str, Any], spelling: str) ->
     rules = {"use": use, "allow": list(flags.allow), "secret": list(flags.secrets), "mode": flags.mode}
     data |= {name: value for name, value in rules.items() if value}
     if policy is not None:
-        path = Path(policy).absolute() if isinstance(policy, str | os.PathLike) else None
+        path = Path(os.path.abspath(policy)) if isinstance(policy, str | os.PathLike) else None  # noqa: PTH100
         data["policy"] = str(path) if path and path.is_file() and not path.is_relative_to("/dev") else None
     return data
 
@@ -173,7 +173,15 @@ def _with_agent(plan: Plan, signed: SignedIn) -> Plan:
             update={"host_port": [*plan.settings.host_port, signed.host_port]}
         )
         configuration = Configuration(settings, {"host_port": "the base URL", **configuration.origins})
+    # What a file says is read again at each start, and what the shell says may be gone by then.
+    lasting = {name: value for name, value in signed.lasting.items() if name not in configuration.origins}
     notes = [signed.note] * bool(signed.note)
     return replace(
-        plan, policy=policy, configuration=configuration, agent=agent, notes=notes, problem=signed.problem
+        plan,
+        policy=policy,
+        configuration=configuration,
+        agent=agent,
+        notes=notes,
+        given={**plan.given, **lasting},
+        problem=signed.problem,
     )

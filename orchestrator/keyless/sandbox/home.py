@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import trio
@@ -73,15 +74,27 @@ async def furnish_home(
                 ):
                     content = merged.encode()
                 elif lasts:
-                    await guest.write(f"{path}.from-sandbox", there)
                     warn(
-                        f"{path} changed on both sides. The sandbox's is kept as {Path(name).name}.from-sandbox"
+                        f"{path} changed on both sides. The sandbox's is kept as {await _set_aside(guest, path, there)}"
                     )
             await guest.write(path, content, is_program=content.startswith(b"#!"))
+        for name in written.keys() - files.keys():
+            if (there := await _read(guest, f"{HOME}/{name}")) is not None and _digest(there) == written[
+                name
+            ]:
+                await guest.remove(f"{HOME}/{name}")
         if lasts and digests != written:
             await guest.write(_WRITTEN, json.dumps(digests).encode())
     except FileError as error:
         warn(f"{error.filename} could not be set up: {error.strerror}")
+
+
+async def _set_aside(guest: Guest, path: str, content: bytes) -> str:
+    folder, _, name = path.rpartition("/")
+    taken = await guest.names(folder)
+    names = (f"{name}.from-sandbox" + f".{number}" * (number > 1) for number in count(1))
+    await guest.write(f"{folder}/{(free := next(each for each in names if each not in taken))}", content)
+    return free
 
 
 async def _read(guest: Guest, path: str) -> bytes | None:

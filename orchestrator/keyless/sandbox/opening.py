@@ -54,7 +54,7 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     workspace = Workspace(plan.store, settings, progress, Run(closed=closed), has_volume=bool(plan.volume))
     sharing, search = Sharing(workspace), Search(session.redactor, settings, progress)
     masker, copy_out = (
-        Masker(list(session.placeholders.values())),
+        Masker(list(session.placeholders.values()), plan.salt.encode()),
         settings.copy_out and private.real(settings.copy_out),
     )
     workspace.repositories.forget_mounts()

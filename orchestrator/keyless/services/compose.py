@@ -2,8 +2,9 @@
 
 import io
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-com
 _TABLES = ("services", "volumes", "configs", "secrets")
 _MAPPINGS = {"environment", "depends_on", "networks", "args"}
 _REPLACED = {"command", "entrypoint", "test"}
-_MOST_FILES = 50
+_MOST_FILES, _MOST_CHARACTERS = 50, 8 * 1024**2
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Entry:
     source: Source
     location: tuple[str, ...]
     folder: Path
+    top: Path  # no path of its may lead outside this and the shared folders
 
     def error(self, problem: str, *key: str) -> UsageError:
         return UsageError(f"{self.source.origin(*self.location, *key)}: {self.location[-1]}: {problem}")
@@ -45,6 +47,7 @@ class Project:
     variables: dict[str, str] = field(default_factory=dict)
     tables: dict[str, dict[str, Entry]] = field(default_factory=lambda: {name: {} for name in _TABLES})
     _count: int = 0
+    _room: int = _MOST_CHARACTERS
 
     async def add_file(self, place: Path) -> None:
         """A file, or a folder with its usual file and that one's override."""
@@ -59,18 +62,18 @@ class Project:
         self.files.folders.append(folder := private.real(paths[0].parent))
         try:
             if (folder / ".env").is_file() and not self.files.is_closed(folder / ".env"):
-                self.variables = await self.read_env(self.files.find(folder, ".env"))
+                self.variables = await self.read_env(self.files.find(folder, folder, ".env"))
             self.variables |= self.given
             for path in paths:
-                self._add(self.files.find(folder, path.name))
-        except ValueError as error:
+                self._add(folder, self.files.find(folder, folder, path.name))
+        except (ValueError, OSError) as error:
             raise UsageError(f"cannot use {place}: {error}") from None
 
     def add_service(self, name: str, data: dict[str, Any], origin: str) -> None:
         """One of the user's own, which adds to any of that name in a file."""
         self.files.folders.append(folder := private.real(Path(data.get(FOLDER_KEY, "."))))
         self.variables |= self.given
-        self._put("services", name, Entry(data, Source(origin), ("services", name), folder))
+        self._put("services", name, Entry(data, Source(origin), ("services", name), folder, folder))
 
     async def read_env(self, path: Path) -> dict[str, str]:
         """Raises ValueError."""
@@ -83,14 +86,14 @@ class Project:
             if line.key and line.value is not None:
                 is_literal = line.original.string.partition("=")[2].lstrip().startswith("'")
                 known = ChainMap(dict(self.given), found, self.variables)
-                found[line.key] = line.value if is_literal else interpolate(line.value, known)
+                found[line.key] = line.value if is_literal else self._expand(line.value, known, set())
         return found
 
     def resolved(self, entry: Entry, seen: tuple[Entry, ...] = ()) -> Any:
         """With its variables, and with what it extends."""
         unset = set[str]()
         try:
-            data = _interpolated(entry.data or {}, self.variables, unset)
+            data = _interpolated(entry.data or {}, partial(self._expand, known=self.variables, unset=unset))
         except ValueError as error:
             raise entry.error(str(error)) from None
         for name in sorted(unset):
@@ -105,9 +108,13 @@ class Project:
             name, file = (
                 (extended, None) if isinstance(extended, str) else (extended["service"], extended.get("file"))
             )
-            table = self._read(self.files.find(entry.folder, file))[1] if file else self.tables
+            table = (
+                self._read(entry.top, self.files.find(entry.top, entry.folder, file))[1]
+                if file
+                else self.tables
+            )
             base = table["services"][name]
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OSError) as error:
             why = error if isinstance(error, ValueError) else "it names no service that is there"
             raise entry.error(f"`extends` cannot be used: {why}", "extends") from None
         if len(seen) > _MOST_FILES:
@@ -117,22 +124,34 @@ class Project:
             raise entry.error("`extends` cannot bring paths from another folder: use `include`", "extends")
         return _merged(inherited, data)
 
-    def _add(self, path: Path) -> None:
-        includes, tables = self._read(path)
+    def _add(self, top: Path, path: Path) -> None:
+        includes, tables = self._read(top, path)
         for each in includes if isinstance(includes, list) else [includes]:
             places = each.get("path") if isinstance(each, dict) else each
             for place in places if isinstance(places, list) else [places]:
-                self._add(self.files.find(path.parent, interpolate(str(place), self.variables)))
+                self._add(top, self.files.find(top, path.parent, interpolate(str(place), self.variables)))
         for table, entries in tables.items():
             for name, entry in entries.items():
                 self._put(table, name, entry)
 
+    def _expand(self, text: str, known: Mapping[str, str], unset: set[str]) -> str:
+        self._room -= len(text := interpolate(text, known, unset.add))
+        if self._room < 0:
+            raise ValueError(f"with their variables, the files come to over {_MOST_CHARACTERS} characters")
+        return text
+
     def _put(self, table: str, name: str, entry: Entry) -> None:
         if earlier := self.tables[table].get(name):
-            entry = Entry(_merged(earlier.data, entry.data), earlier.source, earlier.location, earlier.folder)
+            entry = Entry(
+                _merged(earlier.data, entry.data),
+                earlier.source,
+                earlier.location,
+                earlier.folder,
+                earlier.top,
+            )
         self.tables[table][name] = entry
 
-    def _read(self, path: Path) -> tuple[Any, dict[str, dict[str, Entry]]]:
+    def _read(self, top: Path, path: Path) -> tuple[Any, dict[str, dict[str, Entry]]]:
         self._count += 1
         if self._count > _MOST_FILES:
             raise ValueError(
@@ -151,22 +170,21 @@ class Project:
                 raise source.error((key,), f"unknown key {key}: use {', '.join(_TABLES)}")
         return data.get("include") or [], {
             table: {
-                name: Entry(each, source, (table, name), path.parent)
+                name: Entry(each, source, (table, name), path.parent, top)
                 for name, each in (data.get(table) or {}).items()
             }
             for table in _TABLES
         }
 
 
-def _interpolated(value: Any, variables: Mapping[str, str], unset: set[str]) -> Any:
+def _interpolated(value: Any, expand: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {
-            key: each if key == FOLDER_KEY else _interpolated(each, variables, unset)
-            for key, each in value.items()
+            key: each if key == FOLDER_KEY else _interpolated(each, expand) for key, each in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_interpolated(each, variables, unset) for each in value]
-    return interpolate(value, variables, unset.add) if isinstance(value, str) else value
+        return [_interpolated(each, expand) for each in value]
+    return expand(value) if isinstance(value, str) else value
 
 
 def _merged(below: Any, above: Any, key: str = "") -> Any:

@@ -29,12 +29,10 @@ class ProjectFiles:
     warn: Callable[[str], None]
     folders: list[Path]  # those of the files that the user has named
 
-    def find(self, folder: Path, text: str) -> Path:
-        """Raises ValueError."""
+    def find(self, top: Path, folder: Path, text: str) -> Path:
+        """`top` is the folder of the file that the user named. Raises ValueError, or OSError."""
         path = private.real(folder / text)
-        if text.startswith("~") or not any(
-            path.is_relative_to(top) for top in (*self.folders, *self._shared)
-        ):
+        if text.startswith("~") or not any(path.is_relative_to(each) for each in (top, *self._shared)):
             raise ValueError(
                 f"{text} is outside the project's folder, and a service gets none of the host's other files"
             )
@@ -44,8 +42,8 @@ class ProjectFiles:
             raise ValueError(f"there is no file or folder {text}")
         return path
 
-    async def shown(self, path: Path) -> bytes:
-        """As a sandbox sees a credential file. Raises ValueError."""
+    async def shown(self, path: Path, *, holds_secrets: bool = True) -> bytes:
+        """As the sandbox sees it, or else as it would a credential file. Raises ValueError."""
         try:
             with private.open_file(path) as file:
                 content = file.read(masks.MOST_BYTES + 1)
@@ -55,10 +53,11 @@ class ProjectFiles:
         clean = redactor.source(path, content) if path in redactor.sources else redactor.content(content)
         if clean is None:
             raise ValueError(f"a secret is read from {path}, and cannot be taken out of it")
-        if self._is_revealed(path):
+        is_plain = not holds_secrets or any(map(path.is_relative_to, self._shared))
+        if self._is_revealed(path) or (is_plain and not masks.is_credential_file(str(path))):
             return clean
         masked, labels = self.masker.mask(str(path), clean, await staged_version(path))
-        if labels:
+        if labels and not any(map(path.is_relative_to, self._shared)):  # or sharing it says so
             self.warn(
                 f"masked for services in {path}: {', '.join(labels)}. To keep them, pass --reveal {path.name}"
             )

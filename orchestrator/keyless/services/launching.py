@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from keyless.backends import names
 from keyless.backends.seam import Image, Launch, Storage
 from keyless.spec.furniture import ROOT, Furniture
 from keyless.spec.service import Service
@@ -22,15 +23,15 @@ def launch_of(service: Service, image: Image, furniture: Furniture, sandbox: Lau
     }
     configuration = Configuration(settings.model_copy(update=own), plan.configuration.origins)
     lasting = plan.volume.name if plan.volume and plan.name is not None else None
+    named = {
+        target: service.volumes.get(target, "")
+        for target in (*image.volumes, *service.volumes)
+        if target not in service.tmpfs
+    }
+    named = {target: name or f"{service.name}.{names.digest(target)}" for target, name in named.items()}
     storage = Storage(
-        volumes={
-            target: f"{lasting}-v-{name}" for target, name in service.volumes.items() if name and lasting
-        },
-        passing={
-            target: name or f"{service.name}.{index}"
-            for index, (target, name) in enumerate(service.volumes.items())
-            if not (name and lasting)
-        },
+        volumes={target: f"{lasting}-v-{name}" for target, name in named.items() if lasting},
+        passing={} if lasting else named,
         tmpfs=service.tmpfs,
     )
     files = {**furniture.system_files, **service.files}

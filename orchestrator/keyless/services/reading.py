@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from keyless_policies.hosts import as_address, canonical_host
 
 MOST_SERVICES = 20
 
+_CLOCK = ("/etc/localtime", "/etc/timezone")  # often mounted, and a service does as well in UTC
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 
 
@@ -47,10 +49,10 @@ async def services_of(plan: Plan, files: ProjectFiles, placeholders: Mapping[str
     for name in wanted:
         if name not in written:
             raise UsageError(
-                f"there is no service {name}: write it as NAME=IMAGE, or name one of --compose's"
+                f"there is no service {name}: write it as NAME=IMAGE, or name one of: {', '.join(written)}"
             )
         if name not in found:
-            found[name] = await _service(name, project, placeholders)
+            found[name] = await _service(name, project, placeholders, may_be_left_out=not picked)
             wanted += found[name].needs
         if len(found) > MOST_SERVICES:
             raise UsageError(
@@ -69,27 +71,32 @@ def _has_profiles(entry: Entry) -> bool:
     return isinstance(entry.data, dict) and bool(entry.data.get("profiles"))
 
 
-async def _service(name: str, project: Project, placeholders: Mapping[str, str]) -> Service:
+async def _service(
+    name: str, project: Project, placeholders: Mapping[str, str], *, may_be_left_out: bool
+) -> Service:
     entry = project.tables["services"][name]
-    hint = ". To start only some of the services, pass --service NAME for each" * bool(entry.source.text)
+    hint = "\nTo start only some of the services, pass --service NAME for each" * bool(
+        entry.source.text and may_be_left_out
+    )
     try:
         if not _NAME.fullmatch(name):
             raise ValueError("a service's name has only letters, digits, dots, hyphens and underscores")
         section = ServiceSection.model_validate(project.resolved(entry))
-        return await _built(name, section, entry.folder, project, placeholders)
+        return await _built(name, section, entry, project, placeholders)
     except ValidationError as error:
         first = error.errors()[0]
         raise entry.error(
             yamlfile.explain(ServiceSection, first) + hint, *map(str, first["loc"][:1])
         ) from None
-    except ValueError as error:
-        raise entry.error(f"{error}{hint}") from None
+    except (ValueError, OSError) as error:
+        raise entry.error(f"{error}{hint}", *re.findall(r"^`(\w+)`", str(error))) from None
 
 
 async def _built(
-    name: str, section: ServiceSection, folder: Path, project: Project, placeholders: Mapping[str, str]
+    name: str, section: ServiceSection, entry: Entry, project: Project, placeholders: Mapping[str, str]
 ) -> Service:
-    find, env, files, copies, volumes = project.files.find, dict[str, str](), {}, {}, {}
+    folder = entry.folder
+    find, env, files, copies, volumes = partial(project.files.find, entry.top), dict[str, str](), {}, {}, {}
     for each in section.env_file:
         if each.required or (folder / each.path).exists():
             env |= await project.read_env(find(folder, each.path))
@@ -103,7 +110,7 @@ async def _built(
             )
     for config in section.configs:
         files[str(Path("/", config.target or config.source))] = await _content("configs", config, project)
-    for volume in {each.target: each for each in section.volumes}.values():
+    for volume in {each.target: each for each in section.volumes if each.source not in _CLOCK}.values():
         if volume.type == "bind" and not volume.read_only:
             raise ValueError(
                 f"`volumes`: the host mount {volume.source} is refused, as the service could write there. "
@@ -123,7 +130,7 @@ async def _built(
     aliases = [name, section.hostname, section.container_name, *_aliases_of(name, section, project)]
     return Service(
         name,
-        _recipe(section, folder, project),
+        _recipe(section, entry, project),
         [host for host in map(canonical_host, filter(None, aliases)) if not as_address(host)],
         section.entrypoint,
         section.command,
@@ -164,17 +171,17 @@ def _aliases_of(name: str, section: ServiceSection, project: Project) -> list[st
     return own + [alias for target, _, alias in links if target == name]
 
 
-def _recipe(section: ServiceSection, folder: Path, project: Project) -> Recipe:
+def _recipe(section: ServiceSection, entry: Entry, project: Project) -> Recipe:
     if not (build := section.build):
         if not section.image:
             raise ValueError("give it an `image` or a `build`")
         return Recipe(section.image, is_a_strangers=True)
     context, arguments = (
-        project.files.find(folder, build.context),
+        project.files.find(entry.top, entry.folder, build.context),
         _with_values(build.args, project.variables),
     )
     return Recipe(
-        project.files.find(context, build.dockerfile),
+        project.files.find(entry.top, context, build.dockerfile),
         context=context,
         arguments=arguments,
         target=build.target,
@@ -189,7 +196,7 @@ def _check(section: Healthcheck) -> Check:
         if isinstance(section.test, str)
         else section.test
     )
-    patience = section.start_period + section.retries * (section.interval + section.timeout)
+    patience = section.start_period + (section.retries or 3) * (section.interval or 30)
     return Check.of(test, section.timeout, patience)
 
 
@@ -210,7 +217,8 @@ async def _content(table: str, granted: Granted, project: Project) -> bytes:
     entry = project.tables[table].get(granted.source)
     data = project.resolved(entry) if entry else {}
     if entry and "file" in data:
-        return await project.files.shown(project.files.find(entry.folder, str(data["file"])))
+        path = project.files.find(entry.top, entry.folder, str(data["file"]))
+        return await project.files.shown(path, holds_secrets=table == "secrets")
     if (text := data.get("content", project.variables.get(str(data.get("environment"))))) is None:
         raise ValueError(
             f"`{table}`: {granted.source} has no value. Give it one with --secret, --env or `file`"

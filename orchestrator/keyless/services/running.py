@@ -1,5 +1,6 @@
 """Starts services in order, waits until each is ready, and keeps their output."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -92,22 +93,19 @@ class Running:
             _is_a_job(service, services),
             Capture(500),
         )
-        with trio.move_on_after(float("inf") if is_job else check.patience):
-            while self.code is None:
-                if not is_job and await (
-                    self._passes(check.argv, check.timeout, said) if check.argv else self._listens(ports)
-                ):
-                    return
-                await trio.sleep(_POLL_SECONDS)
-            if self.code == 0 and (is_job or not (check.argv or ports)):
+        deadline = math.inf if is_job else trio.current_time() + check.patience
+        while self.code is None:
+            if not is_job and await (
+                self._passes(check.argv, check.timeout, said) if check.argv else self._listens(ports)
+            ):
                 return
+            if trio.current_time() > deadline and (check.argv or ports):
+                how = f"its health check fails: {said.text or 'it says nothing'}"
+                how = how if check.argv else f"nothing listens on its port {min(ports)}"
+                raise self._failure(f"was not ready after {check.patience:g} s, as {how}")
+            await trio.sleep(_POLL_SECONDS)
+        if self.code or not (is_job or not (check.argv or ports)):
             raise self._failure(f"exited with {self.code}")
-        how = (
-            f"its health check says: {said.text}"
-            if check.argv
-            else f"nothing listens on its port {min(ports)}"
-        )
-        raise self._failure(f"was not ready after {check.patience:g} s, as {how}")
 
     async def _passes(self, argv: Sequence[str], timeout: float, said: Capture) -> bool:
         said.data.clear()
@@ -139,7 +137,7 @@ class Running:
             tries -= 1
             await trio.sleep(_RESTART_SECONDS)
         self.code = code
-        if code and self.is_ready.is_set():
+        if self.is_ready.is_set():
             why = self.container.guest.why_gone if self.container.guest.gone.is_set() else f"see {self.log}"
             warn(f"the service {self.service.name} has exited with {code}: {why}")
 

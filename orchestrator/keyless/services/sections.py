@@ -53,11 +53,11 @@ def _seconds(value: object) -> object:
 
 
 def _ports(value: Any) -> list[int]:
-    """Those that the container itself listens on, by TCP."""
+    """Those that the container itself listens on, by TCP. Of a range, the first few will do."""
     text = f"{value.get('target')}/{value.get('protocol', 'tcp')}" if isinstance(value, dict) else str(value)
     if not (match := re.fullmatch(r"(?:.*:)?(\d{1,5})(?:-(\d{1,5}))?(?:/(\w+))?", text.strip())):
         raise ValueError("write a port as in 5432 or 5433:5432")
-    return list(range(int(match[1]), int(match[2] or match[1]) + 1)) if match[3] in (None, "tcp") else []
+    return list(range(int(match[1]), int(match[2] or match[1]) + 1)[:10]) if match[3] in (None, "tcp") else []
 
 
 def _volume(value: Any) -> Any:
@@ -102,7 +102,7 @@ class Healthcheck(_Lenient):
     interval: _Duration = 30
     timeout: _Duration = 30
     start_period: _Duration = 0
-    retries: int = 3
+    retries: Annotated[int, Field(ge=0, le=100_000)] = 3
 
 
 class Build(Section):

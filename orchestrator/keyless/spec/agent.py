@@ -22,6 +22,8 @@ class Login(SetUp):
     name: Annotated[str, Folded]
     when: OneOrMany[VariableName] = []
     """Variables of the host that must be set for it to be chosen, beside its secret's."""
+    providers: OneOrMany[Trimmed] = []
+    """What chooses it in a model written as PROVIDER/MODEL, beside its name."""
     use: OneOrMany[Trimmed] = []
     api: Trimmed
     """The preset whose secret it replaces."""

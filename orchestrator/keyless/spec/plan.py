@@ -37,6 +37,7 @@ class Plan:
     given: Mapping[str, Any] = field(
         default_factory=dict
     )  # the caller's options, as a named sandbox remembers them
+    lacking: Sequence[str] = ()  # the names of those that it once had, and could not remember
     recipe: Recipe | None = None  # in place of the one that the settings describe
     as_image: bool = False  # leave the image's folders, home and PATH as they are, and let sudo work
     workdir: str = WORKSPACE  # empty for the image's own
@@ -45,6 +46,7 @@ class Plan:
     volume: Volume | None = None
     store: Path | None = None  # a folder of ours, for what its workspace needs
     placeholders: Mapping[str, str] = field(default_factory=dict)  # from the sandbox's last start
+    salt: str = field(default="", repr=False)  # for its masks
     environ: Mapping[str, str] | None = field(default=None, repr=False)  # for secrets, in place of that
 
     @property

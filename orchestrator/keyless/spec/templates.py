@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?:: -(\d+))?\}")
 _TOKEN = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(\}|:?[-?+])|\$\{|\}", re.ASCII)
-_MOST_DEPTH = 20
+_MOST_DEPTH, _MOST_CHARACTERS = 20, 1024**2
 
 
 def fill(template: str, variables: Mapping[str, str]) -> str:
@@ -22,8 +22,10 @@ def interpolate(
     """As a shell and Compose do, with defaults and alternatives. Raises ValueError."""
 
     def read(position: int, depth: int, is_used: bool) -> tuple[str, int]:
-        pieces = []
+        pieces, size = list[str](), 0
         while token := _TOKEN.search(text, position):
+            if (size := size + sum(map(len, pieces[-2:]))) > _MOST_CHARACTERS:
+                raise ValueError(f"with its variables, a value comes to over {_MOST_CHARACTERS} characters")
             pieces.append(text[position : token.start()])
             position, name, operator = token.end(), token[1] or token[2], token[3] or "}"
             if token[0] == "}" and depth:

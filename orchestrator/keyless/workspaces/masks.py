@@ -1,5 +1,6 @@
 """Which files hold credentials, and what a sandbox sees in their place. No I/O."""
 
+import hmac
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -64,7 +65,23 @@ _PLAIN_VALUE = re.compile(
     re.IGNORECASE,
 )
 _TOKEN = re.compile(r"[\w+~-][\w+/~=.-]{15,}", re.ASCII)
-_PLAINLY_A_KEY = re.compile(rb"(?P<pem>(?<=PRIVATE KEY-----)[\w+/=\s]{64,})|[\w.-]{20,}")
+_PLAINLY_SECRET = [
+    re.compile(r"(?<=PRIVATE KEY-----)(?P<pem>[\w+/=\s]{64,})"),
+    re.compile(r"://[^/\s:@]{0,200}:(?P<password>[^/\s$<{][^/\s]{0,200})(?=@)"),
+    re.compile(
+        r"""(?i:key|token|secret|passw(?:or)?d|pwd)\w{0,40}["']?[ ]?[=:][ ]?["']?(?=[^\s"']{0,200}\d)"""
+        r"""(?P<value>(?![$<{])[^\s"'`()\[\],;]{8,}+)(?![(\[])"""
+    ),
+    re.compile(r"(?P<word>[\w.-]{20,})"),
+]
+_IN_ARGUMENTS = re.compile(
+    r"--(?:[a-z]+-)?(?:password|pass|token|secret|key|auth)[ =](?P<named>[^-\s]\S*)"
+    r"|(?<!\S)(?:-u|--user)[ =]?[^\s:]+:(?P<pair>\S+)|(?<!\S)-p(?P<joined>(?=\S*[A-Z\d])\S{4,})"
+)
+_NO_SECRET = re.compile(
+    r"(?i:(dev|test|pass|password|secret|example|changeme|postgres|mysql|root|admin|none|local)\d{0,3})|\d{0,6}"
+    r"|\$\{\w+\}.*|\$[A-Z_][A-Z0-9_]*|\$\(.*"
+)
 STAND_IN = "masked-by-keyless"
 
 
@@ -81,6 +98,7 @@ class Masker:
     """A value has the same stand-in wherever it stands, so that a password and its URL still agree."""
 
     placeholders: Collection[str]
+    salt: bytes = b""  # with one, that holds from one start to the next, and a kept database still opens
     _stand_ins: dict[str, str] = field(default_factory=dict)
 
     def mask(self, name: str, content: bytes, committed: bytes) -> tuple[bytes, list[str]]:
@@ -101,32 +119,40 @@ class Masker:
         pieces, position, labels = [], 0, dict[str, None]()
         for start, end, label in spans:
             if start >= position:
-                stand_in = self._stand_ins.setdefault(
-                    text[start:end], f"{STAND_IN}-{len(self._stand_ins) + 1}"
-                )
-                pieces += [text[position:start], stand_in]
+                pieces += [text[position:start], self._stand_in(text[start:end])]
                 position, labels[label] = end, None
         return "".join([*pieces, text[position:]]).encode("latin-1"), list(labels)
 
     def mask_keys(self, content: bytes) -> bytes:
-        """In a file that is mostly prose or code, only what is plainly a key."""
+        """In a file that is mostly prose or code, only what is plainly a key or a password."""
 
-        def stand_in(match: re.Match[bytes]) -> bytes:
-            word = match[0]
-            is_key = match.lastgroup or (
-                well_known_prefix(word) and could_be_a_key(word[len(well_known_prefix(word)) :])
+        def stand_in(match: re.Match[str]) -> str:
+            kind = match.lastgroup or ""
+            word, prefix = match[kind].encode("latin-1"), well_known_prefix(match[kind].encode("latin-1"))
+            is_key = kind != "word" or (prefix and could_be_a_key(word[len(prefix) :]))
+            return (
+                match[0].removesuffix(match[kind]) + STAND_IN
+                if is_key and match[kind] not in self.placeholders
+                else match[0]
             )
-            return STAND_IN.encode() if is_key and word.decode("latin-1") not in self.placeholders else word
 
-        return content if b"\0" in content else _PLAINLY_A_KEY.sub(stand_in, content)
+        if b"\0" in content:
+            return content
+        text = content.decode("latin-1")
+        for pattern in _PLAINLY_SECRET:
+            text = pattern.sub(stand_in, text)
+        return text.encode("latin-1")
+
+    def _stand_in(self, value: str) -> str:
+        number = int.from_bytes(hmac.digest(self.salt, value.encode(), "sha256")) % 10**9 if self.salt else 0
+        return self._stand_ins.setdefault(value, f"{STAND_IN}-{number or len(self._stand_ins) + 1}")
 
 
 def holds_a_secret(setting: str) -> bool:
-    """Of one variable, argument or command. A plain short word is a fixture, such as a test database's password."""
-    return any(
-        not re.fullmatch(r"[a-z_-]{0,12}|\$.*", setting[start:end])
-        for start, end, _ in _secrets_in("", setting)
-    )
+    """Of one variable, argument or command. A test database's usual password is none."""
+    values = [setting[start:end] for start, end, _ in _secrets_in("", setting)]
+    values += [each[each.lastgroup or ""].strip("\"'") for each in _IN_ARGUMENTS.finditer(setting)]
+    return not all(map(_NO_SECRET.fullmatch, values))
 
 
 def _secrets_in(name: str, text: str) -> list[tuple[int, int, str]]:

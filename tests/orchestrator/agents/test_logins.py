@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from keyless import Sandbox
+from keyless import PolicyError, Sandbox
 from keyless.library.options import make_plan
 from keyless.spec.errors import UsageError
 from tests.support import aws
@@ -75,9 +75,28 @@ def test_a_base_url_without_tls_gets_no_key_and_its_port_on_the_host():
     )
 
 
+def test_a_key_and_its_base_url_stay_together():
+    assert plan({"ANTHROPIC_AUTH_TOKEN": KEY, "ANTHROPIC_BASE_URL": BASE}).given.items() >= {
+        ("auth", "token"),
+        ("base_url", BASE),
+    }
+    both = {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY}
+    assert list(bindings(plan(both, agent="opencode", model="openai/a", base_url=BASE))) == ["OPENAI_API_KEY"]
+    with pytest.raises(UsageError, match="--auth anthropic or openai"):
+        plan(both, agent="opencode", base_url=BASE)
+
+
+@pytest.mark.parametrize("keys", ["from_host: {A: $B}", "base_url: $B", "details: {from: {file: /a}}"])
+def test_a_projects_agent_file_cannot_read_the_host(keys, tmp_path):
+    login = f"{{name: a, api: openai, secret: K, url: 'https://a.test', {keys}}}"
+    (tmp_path / "a.yaml").write_text(f"{{interactive: [a], prompt: ['${{PROMPT}}'], logins: [{login}]}}")
+    with pytest.raises(PolicyError, match="only an agent in"):
+        plan({}, agent=str(tmp_path / "a.yaml"))
+
+
 def test_what_is_lacking_or_wrong_is_named():
     assert (
-        "ANTHROPIC_API_KEY, CLAUDE_CODE_OAUTH_TOKEN"
+        "ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN"
         in keyless("run", "--agent", "claude-code", "true", code=125).stderr
     )
     for options, variables, words in (
@@ -94,10 +113,10 @@ def test_the_users_instructions_and_settings_go_in_and_their_logins_do_not(tmp_p
     stored = "sk-ant-oat01-Mq7Lw2Xe9Rt4Yu1Io6Pa3Sd8Fg5Hj0Kz"
     settings = {"model": "opus", "env": {"ANTHROPIC_API_KEY": stored}, "apiKeyHelper": f"echo {stored}"}
     for name, text in {
-        "dotfiles/rules.md": f"Use tabs. Not {KEY}, nor {stored}.",
+        "dotfiles/rules.md": f"Use tabs. Not {KEY}, nor {stored}. DB_PASSWORD=hunter22 or postgres://me:hunter23@db",
+        ".claude.json": "mcp hunter24",
         ".claude/settings.json": "\ufeff" + json.dumps(settings),
         ".claude/.credentials.json": stored,
-        ".claude.json": stored,
         ".claude/skills/deploy/run": "#!/bin/sh\necho deployed",
         ".claude/skills/deploy/.env": "PASSWORD=hunter2",
     }.items():
@@ -105,6 +124,7 @@ def test_the_users_instructions_and_settings_go_in_and_their_logins_do_not(tmp_p
         path.write_text(text)
     (tmp_path / ".claude/CLAUDE.md").symlink_to(tmp_path / "dotfiles/rules.md")
     (tmp_path / ".claude/skills/login").symlink_to(tmp_path / ".claude/.credentials.json")
+    (tmp_path / ".claude/skills/deploy/notes.md").symlink_to(tmp_path / ".claude.json")
     (tmp_path / ".claude/skills/loop").symlink_to(tmp_path / ".claude")
     monkeypatch.setitem(os.environ, "HOME", str(tmp_path))
     with Sandbox(agent="claude-code", personal=True, environ={"ANTHROPIC_API_KEY": KEY}) as box:

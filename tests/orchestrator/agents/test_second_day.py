@@ -45,7 +45,9 @@ def test_a_named_sandbox_resumes_after_stop_and_up_and_its_mcp_server_has_a_brok
     keyless("up", "dev", "-p", policy, "--agent", "claude-code", "--mount", ".", env=keys, cwd=project)
     add = 'claude mcp add tickets -- env -i PATH="$PATH" TOKEN="$TOKEN" node /workspace/server.js'
     keyless("exec", "dev", "--", "sh", "-c", add)
-    assert "the first day" in prompt("the first day")
+    assert (
+        "no conversation to resume" in keyless("exec", "dev", "--resume", "--prompt", "the first day").stderr
+    )
     keyless("stop", "dev")
     assert "--agent claude-code" in keyless("up", "dev", env=keys).stderr
     assert "the first day" in prompt("the second day", "--resume")

@@ -89,7 +89,7 @@ def test_npm_installs_from_the_users_registries(api, tmp_path):
     [
         (f"registry={MIRROR}/\n//mirror.example.test/:_authToken=${{TOKEN}}", "npm view tiny", "Bearer "),
         (
-            f"//mirror.example.test/:_auth=bWU6b2xk\n@a:registry={MIRROR}",
+            f"//mirror.example.test/:_auth=bWU6b2xkOng=\n@a:registry={MIRROR}",
             "env -i PATH=$PATH npm view @a/tiny",
             "me:",
         ),

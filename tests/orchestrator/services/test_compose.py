@@ -77,7 +77,25 @@ async def test_a_file_is_read_as_its_specification_says(read):
         2**26,
     )
     assert (db.recipe.base, db.ports, db.aliases) == ("postgres:17", {5432, 8000, 8001}, ["db", "database"])
-    assert (db.check.argv, db.check.patience, found["cache"].recipe.base) == (["ready"], 181, "redis")
+    assert (db.check.argv, db.check.patience, found["cache"].recipe.base) == (["ready"], 180, "redis")
+
+
+async def test_variables_cannot_multiply_without_bound(read):
+    lines = "".join(f"A{n + 1}={f'${{A{n}}}' * 10}\n" for n in range(12))
+    with pytest.raises(KeylessError, match="comes to over"):
+        await read("services: {}", {"project/.env": f"A0=xxxxxxxxxx\n{lines}"})
+
+
+async def test_a_service_sees_a_shared_file_as_the_sandbox_does(read, tmp_path):
+    text = "services: {a: {image: a, secrets: [s], configs: [c]}}\nsecrets: {s: {file: pw.txt}}\nconfigs: {c: {file: c.yml}}"
+    files = {"project/pw.txt": "Zq8Xw3Vt6Rs9Pm2Lk5Jh", "project/c.yml": "partition_key: id"}
+    assert (await read(text, files))["a"].files == {
+        "/run/secrets/s": b"masked-by-keyless-1",
+        "/c": b"partition_key: id",
+    }
+    assert (await read(text, files, copy=tmp_path / "project"))["a"].files[
+        "/run/secrets/s"
+    ] == b"Zq8Xw3Vt6Rs9Pm2Lk5Jh"
 
 
 async def test_services_can_be_picked_and_added(read):
@@ -136,15 +154,23 @@ async def test_a_service_gets_no_value_of_the_hosts(read, monkeypatch, tmp_path)
         "depends_on: [a]": "goes in a circle",
         "networks: {n: {ipv4_address: 10.0.0.2}}": "cannot work",
         "command: '${NO:?give it}'": r"NO is not set \(give it\)",
+        "healthcheck: {retries: -1}": "retries: it must be",
+        f"env_file: {'a' * 300}": "too long",
         "imagee: a": r"compose.yaml:3: a: unknown key imagee: did you mean image\?",
     }.items(),
 )
-async def test_what_would_undo_a_promise_or_cannot_work_is_refused_by_name(keys, words, read, tmp_path):
+async def test_what_would_undo_a_promise_or_cannot_work_is_refused_by_name(
+    keys, words, read, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)  # which a service of the user's own may use, and the file's may not
     (tmp_path / "project").mkdir()
     (tmp_path / "project" / "link").symlink_to("../outside")
     text = "volumes: {bound: {driver_opts: {o: bind}}}\nsecrets: {outside: {file: ../outside}}\n"
     text += f"services: {{a: {{image: a, {keys}}}}}"
     with pytest.raises(KeylessError, match=words):
         await read(
-            text, {"outside": "A=1", "project/hidden/file": "", "project/.git/config": ""}, hide="hidden/"
+            text,
+            {"outside": "A=1", "project/hidden/file": "", "project/.git/config": ""},
+            hide="hidden/",
+            service="mine=b",
         )

@@ -174,7 +174,7 @@ class DockerImages:
 
 def _check_of(about: Mapping[str, Any]) -> Check | None:
     interval, timeout = ((about.get(key) or 30e9) / 1e9 for key in ("Interval", "Timeout"))
-    patience = (about.get("StartPeriod") or 0) / 1e9 + (about.get("Retries") or 3) * (interval + timeout)
+    patience = (about.get("StartPeriod") or 0) / 1e9 + (about.get("Retries") or 3) * interval
     with suppress(ValueError):
         return Check.of(about["Test"], timeout, patience) if about.get("Test") else None
     return None

@@ -110,7 +110,10 @@ class Control:
             "started": self._started,
             "command": list(sandbox.plan.command),
             "ports": {str(host_port): port for host_port, port in sandbox.ports.published.items()},
-            "services": {name: str(each.log) for name, each in sandbox.services.items()},
+            "services": {
+                name: {"output": str(each.log), "exit_code": each.code}
+                for name, each in sandbox.services.items()
+            },
             "policy": transfer.to_data(sandbox.asked_policy),
             "settings": sandbox.plan.settings.model_dump(mode="json", by_alias=True),
         }

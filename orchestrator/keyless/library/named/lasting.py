@@ -70,6 +70,7 @@ async def open_at(
             place.write(record)
 
     options, forgotten = remembering.without_secrets(plan.given)
+    forgotten = list(dict.fromkeys([*forgotten, *plan.lacking]))
     if (
         record.started
         and not record.unnamed
@@ -78,11 +79,14 @@ async def open_at(
         progress.warn(printable(f"its options have changed: {', '.join(changes)}"))
     await _settle_what_was_left(place, plan, progress)
     record.volume = record.volume or place.new_record(name, backend).volume
+    record.salt = record.salt or os.urandom(16).hex() * (plan.name is not None)
     record.unnamed, is_ready, ending = plan.name is None, False, ""
     with heir.appointed(settings, place, is_needed=bool(settings.mount)):
         try:
             volume = await volumes.claim(place, record, settings, progress)
-            plan = replace(plan, volume=volume, store=place.folder, placeholders=record.placeholders)
+            plan = replace(
+                plan, volume=volume, store=place.folder, placeholders=record.placeholders, salt=record.salt
+            )
             async with open_sandbox(plan, progress) as sandbox:
                 settling.owe(place, sandbox)
                 remember()

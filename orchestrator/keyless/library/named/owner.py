@@ -85,7 +85,7 @@ def _check_same(plan: Plan, about: dict[str, Any]) -> None:
     if differences:
         raise SandboxConflict(
             f"the sandbox {(plan.name or '')[:128]!r} is already running with {' and '.join(differences)}, "
-            "and stays as it is. Stop or release it first: its workspace is kept"
+            "and stays as it is. Stop it first: its workspace is kept"
         )
 
 

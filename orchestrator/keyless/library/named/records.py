@@ -24,6 +24,7 @@ class Record(BaseModel):
     started: bool = False
     root: bool = False
     placeholders: dict[str, str] = {}
+    salt: str = ""
     uid: int | None = None  # of its last sandbox, and that one's image
     image: str = ""
     options: dict[str, Any] = {}  # as it was last started

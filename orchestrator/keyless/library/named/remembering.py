@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from keyless.library.named.records import Record
@@ -19,25 +19,26 @@ _MAY_HOLD_SECRETS = ("setup", "install", "agent_arg", "service", "services")
 
 def without_secrets(given: Mapping[str, Any]) -> tuple[Options, list[str]]:
     """Those that can be stored, and the names of the others."""
-    kept = {
-        name: value
-        for name, value in given.items()
-        if value is not None and not (name in _MAY_HOLD_SECRETS and any(map(holds_a_secret, _texts(value))))
-    }
-    forgotten = [name for name in given if name not in kept]
-    if "env" in kept:
-        kept["env"] = {
-            name: text for name, text in kept["env"].items() if not holds_a_secret(f"{name}={text}")
-        }
-        forgotten += [f"env {name}" for name in given["env"] if name not in kept["env"]]
-    return {name: value for name, value in kept.items() if value != {}}, forgotten
+    kept, forgotten = dict[str, Any](), [name for name, value in given.items() if value is None]
+    for name, value in given.items():
+        if name == "env":
+            kept[name] = {key: text for key, text in value.items() if not holds_a_secret(f"{key}={text}")}
+            forgotten += [f"env {key}" for key in value if key not in kept[name]]
+        elif name in _MAY_HOLD_SECRETS:
+            items = value.items() if isinstance(value, dict) else value
+            kept[name] = type(value)(each for each in items if not any(map(holds_a_secret, _texts(each))))
+            forgotten += [name] * (kept[name] != value)
+        else:
+            kept[name] = value
+    return {name: value for name, value in kept.items() if value not in (None, {}, [])}, forgotten
 
 
-def recalled(record: Record, given: Mapping[str, Any]) -> tuple[Options, list[str]]:
+def recalled(record: Record, given: Mapping[str, Any], dropped: Collection[str]) -> tuple[Options, list[str]]:
     """Each that is given replaces the one of its name, and those that it cannot go with. Then those still lacking."""
     earlier = dict(record.options)
     mounts_workspace = any(each.get("target", WORKSPACE) == WORKSPACE for each in given.get("mount", ()))
     displaced = [
+        *dropped,
         *BASES * any(name in given for name in BASES),
         *("copy", "copy_out") * mounts_workspace,
         *AGENT_OPTIONS * (given.get("agent", earlier.get("agent")) != earlier.get("agent")),
@@ -47,9 +48,12 @@ def recalled(record: Record, given: Mapping[str, Any]) -> tuple[Options, list[st
     options = {
         name: value for name, value in earlier.items() if name not in displaced and value != []
     } | dict(given)
-    if env := earlier.get("env", {}) | given.get("env", {}):
+    if env := {**({} if "env" in dropped else earlier.get("env", {})), **given.get("env", {})}:
         options["env"] = env
-    lacking = [name for name in record.forgotten if name not in (*options, *(f"env {each}" for each in env))]
+    again = {*given, *dropped, *(f"env {each}" for each in env)}
+    lacking = [
+        name for name in record.forgotten if name not in again and name.partition(" ")[0] not in dropped
+    ]
     if "policy" in lacking:  # without its deny rules, it could reach more than before
         raise UsageError(
             f"{record.name} was started with a policy that is no file. Give it with -p, or pass --reset"
@@ -100,7 +104,7 @@ def _texts(value: Any) -> Iterator[str]:
         for key, each in value.items():
             if key not in (FOLDER_KEY, "image"):
                 yield from _texts(each if isinstance(each, dict | list) else f"{key}={each}")
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         for each in value:
             yield from _texts(each)
     else:

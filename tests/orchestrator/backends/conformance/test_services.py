@@ -65,7 +65,9 @@ def test_a_service_that_fails_stops_the_start_with_its_last_words(image):
             services={"db": {"image": image, "command": "sh -c 'echo set a password; exit 3'", "expose": 1}}
         ).start()
     check = {"test": "echo not yet; false", "interval": "100ms", "timeout": "1s", "retries": 2}
-    with pytest.raises(SetupError, match=r"db was not ready after 2\.2 s, as its health check says: not yet"):
+    with pytest.raises(
+        SetupError, match=r"db was not ready after 0\.2 s, as its health check fails: not yet"
+    ):
         Sandbox(services={"db": {"image": image, "command": "sleep 600", "healthcheck": check}}).start()
 
 
@@ -88,7 +90,7 @@ def test_a_named_sandbox_keeps_its_home_and_its_services_volumes_until_it_is_rem
     image, engine, named_removed, unique
 ):
     provider = ContainerProvider(
-        services={"db": {"image": image, "command": "sleep 600", "volumes": "data:/data"}}
+        services={"db": {"image": image, "command": "sleep 600", "volumes": "/data"}}
     )
     for count in (b"1\n", b"2\n"):
         box = provider.acquire(unique)

@@ -48,7 +48,9 @@ def test_up_alone_brings_back_the_same_sandbox_with_its_counts(api, tmp_path, is
     eventually(lambda: json_lines("ps", "--json")[0]["state"] == "stopped")
     assert ("--env PASSWORD was not remembered" in up(), shell(fetch)) == (True, "1\n200")
     keyless("stop", "dev")
-    assert "changed: --env A=1 --env B=2 (was A=1), --memory 2g (was 1g)" in up("--memory", "2g", "-e", "B=2")
+    said = up("--memory", "2g", "-e", "B=2", "--forget", "copy")
+    assert "changed: --env A=1 --env B=2 (was A=1), --memory 2g (was 1g), no longer --copy" in said
+    assert "--env PASSWORD was not remembered" in said
     assert shell(fetch) == "1 2\n403"
     keyless("stop", "dev")
     assert ("no longer --policy" in up("--reset"), shell("echo $A $TOKEN")) == (True, "\n")
@@ -69,11 +71,13 @@ def test_a_lasting_home_gets_what_is_new_and_keeps_what_the_sandbox_wrote(isolat
     up(1, "--root")
     shell("""cd; echo mine | tee edited notes same; echo '{"theirs": 1}' >a.json""")
     up(2, "--no-root")
+    shell("echo again >~/notes")
+    up(3)
     done = keyless(
-        "exec", "dev", input="cd; touch same; cat tool edited notes notes.from-sandbox same a.json"
+        "exec", "dev", input="cd; touch same; cat tool edited notes notes.from-sandbox* same a.json"
     )
-    assert done.stdout.startswith("2\nmine\n2mine\nmine\n{")
-    assert json.loads(done.stdout[done.stdout.index("{") :]) == {"theirs": 1, "ours": 2}
+    assert done.stdout.startswith("3\nmine\n3mine\nagain\nmine\n{")
+    assert json.loads(done.stdout[done.stdout.index("{") :]) == {"theirs": 1, "ours": 3}
 
 
 @pytest.mark.parametrize(
@@ -89,13 +93,31 @@ def test_a_lasting_home_gets_what_is_new_and_keeps_what_the_sandbox_wrote(isolat
         ({"install": ["pip install x==1"], "service": ["a=b@sha256:" + "0a1b" * 16]}, []),
         (
             {"env": {"URL": "https://me:Hunter2x@a.test"}, "setup": [f"gh auth login {KEY}"]},
-            ["setup", "env URL"],
+            ["env URL", "setup"],
         ),
-        ({"services": {"a": {"environment": {"API_KEY": "Zq8Xw3"}}}, "policy": None}, ["services", "policy"]),
+        ({"services": {"a": {"environment": {"API_KEY": "Zq8Xw3"}}}, "policy": None}, ["policy", "services"]),
+        (
+            {"env": {"MAX_TOKENS": "4096", "A_PASSWORD": "$uper3!x", "B_PASSWORD": "correcthorse"}},
+            ["env A_PASSWORD", "env B_PASSWORD"],
+        ),
+        *(
+            ({"setup": [f"a {each}", "mkdir -p b"]}, ["setup"])
+            for each in ("-pS3cr3t", "-u bob:Xk29", "--password Xk29")
+        ),
     ],
 )
 def test_what_could_be_a_secret_is_not_remembered(given, forgotten):
     assert without_secrets(given)[1] == forgotten
+
+
+def test_a_masked_password_stays_the_same_when_another_is_added(project):
+    seen = []
+    for before in ("", "OTHER_TOKEN=made-up\n"):
+        (project / ".env").write_text(f"{before}DB_PASSWORD=s3cretpassw0rd\n")
+        keyless("up", "dev", "--mount", project)
+        seen.append(shell("grep DB_ .env"))
+        keyless("stop", "dev")
+    assert (seen[0], "masked-by-keyless" in seen[0]) == (seen[1], True)
 
 
 def test_a_run_with_no_name_is_listed_and_can_be_reached_and_stopped(background):
