@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from keyless_gateway.admission.advice import advised as advised
-    from keyless_gateway.admission.facts import SENT as SENT, Facts as Facts, Sighting as Sighting
+    from keyless_gateway.admission.facts import (
+        SENT as SENT,
+        Facts as Facts,
+        Fetch as Fetch,
+        ModelCall as ModelCall,
+        Sighting as Sighting,
+    )
     from keyless_gateway.admission.grants import Grant as Grant
     from keyless_gateway.admission.heads import could_be_a_key as could_be_a_key
     from keyless_gateway.admission.snapshot import Snapshot as Snapshot
@@ -72,7 +78,7 @@ if TYPE_CHECKING:
 else:
     _PUBLIC = {
         "admission.advice": "advised",
-        "admission.facts": "SENT Facts Sighting",
+        "admission.facts": "SENT Facts Fetch ModelCall Sighting",
         "admission.grants": "Grant",
         "admission.heads": "could_be_a_key",
         "admission.snapshot": "Snapshot",

@@ -21,7 +21,7 @@ from keyless_gateway.layers.base import new_context
 from keyless_gateway.layers.http1 import Http1Server
 from keyless_gateway.layers.http2 import Http2Server
 from keyless_gateway.session import Session
-from keyless_gateway.streams import ByteStream
+from keyless_gateway.streams import ByteStream, Prefixed
 from keyless_gateway.tls import TLS_HANDSHAKE, TlsStream, read_hello
 from keyless_gateway.tunnel import Tunnel
 from keyless_policies.decide import Decision, Request
@@ -33,6 +33,13 @@ _REQUEST_START = re.compile(rb"[\r\n]*[A-Za-z_-]{1,32} \S")
 _COULD_START_REQUEST = re.compile(rb"[\r\n]{0,8}(?:[A-Za-z_-]{1,32} ?)?")
 
 
+class _NotHttp(Exception):
+    """Someone is to be asked whether it may pass unread."""
+
+    def __init__(self, received: bytes) -> None:
+        self.received = received
+
+
 class Connection:
     def __init__(self, session: Session, stream: ByteStream, host: str, port: int) -> None:
         self._session = session
@@ -41,7 +48,10 @@ class Connection:
 
     async def serve(self) -> None:
         host, port = self._destination.host, self._destination.port
-        if decision := self._session.snapshot.judge.decide_tunnel(host, port):
+        judge = self._session.snapshot.judge
+        if decision := judge.decide_tunnel(host, port) or (
+            judge.policy.ask and judge.if_answered.decide_tunnel(host, port)
+        ):
             request = Request(host, port, "", "", decision.protocol == "tls")
             return await Tunnel(self._session, self._stream, request).run()
         try:
@@ -52,6 +62,9 @@ class Connection:
             if received:
                 received = await self._request_start(received)
                 await serve_http(self._session, self._stream, received, self._destination)
+        except _NotHttp as other:
+            stream = Prefixed(other.received, self._stream)
+            await Tunnel(self._session, stream, Request(host, port, "", "", False)).run()
         except Refusal as refused:
             where = self._destination
             self._session.record("tls" if where.tls else "tcp", where.host, where.port, refused.decision)
@@ -68,7 +81,7 @@ class Connection:
             except Broken:
                 pass
         if waiting.cancelled_caught:
-            raise self._not_http()
+            raise self._not_http(b"")
         if not verdict.allowed:
             raise Refusal(verdict)
         return b""
@@ -80,14 +93,16 @@ class Connection:
                     break
                 received += data
         if not _REQUEST_START.match(received):
-            raise self._not_http()
+            raise self._not_http(received)
         return received
 
-    def _not_http(self) -> Refusal:
+    def _not_http(self, received: bytes) -> Exception:
         where, snapshot = self._destination, self._session.snapshot
         request = Request(where.host, where.port, "", "", where.tls)
         if isinstance(verdict := admit(snapshot, request, Facts()), Refusal):
             return Refusal(advised(snapshot, request, Facts(), verdict.decision))
+        if verdict.question and not where.tls:
+            return _NotHttp(received)
         return refusal(
             Reason.NOT_HTTP, "The connection was not HTTP, and began before its rule: connect again."
         )

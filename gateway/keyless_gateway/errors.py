@@ -39,10 +39,8 @@ def refusal(reason: Reason, message: str, rule: str | None = None, status: int |
     return Refusal(deny(reason, message, rule, status))
 
 
-def body_too_large() -> Refusal:
-    message = (
-        f"A body that has to be searched or signed may have at most {limits.BODY_BYTES // limits.MIB} MiB."
-    )
+def body_too_large(most: int = limits.BODY_BYTES) -> Refusal:
+    message = f"A body that has to be read or signed may have at most {most // limits.MIB} MiB."
     return refusal(Reason.LIMIT_REACHED, message, status=413)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 
@@ -107,6 +107,22 @@ class SessionHandle:
     ) -> None:
         """A connection to a published port. `connect` gives its other end, or raises Broken."""
         await carry_in(self._session, visitor, connect, port, host_port)
+
+    def take_questions(self, patience: float, on_ask: Callable[[dict[str, Any]], None]) -> None:
+        """`on_ask` is told of each new one, and must not wait."""
+        self._session.desk.patience, self._session.desk.on_ask = patience, on_ask
+
+    def asks(self) -> list[dict[str, Any]]:
+        return self._session.desk.waiting()
+
+    def answer(self, ask: str, *, allows: bool, always: bool, by: str) -> bool:
+        """False if no such question waits. Raises AuditError."""
+        return self._session.desk.answer(ask, allows=allows, always=always, by=by)
+
+    async def until_a_budget_refuses(self) -> str:
+        """Returns what the request was told."""
+        await self._session.budgets.refusals.park()
+        return self._session.budgets.last_refusal
 
     def keep_inside(self, names: Iterable[str]) -> None:
         """From now on they resolve to the sandbox's own loopback."""

@@ -8,10 +8,11 @@ import trio
 
 from keyless_gateway import limits
 from keyless_gateway.admission.advice import advised
-from keyless_gateway.admission.facts import SENT, Facts, Sighting
+from keyless_gateway.admission.facts import SENT, Facts, ModelCall, Sighting
 from keyless_gateway.admission.grants import Grant
 from keyless_gateway.admission.verdict import admit, carried_by
 from keyless_gateway.audit.entry import Entry
+from keyless_gateway.budgets import Meter
 from keyless_gateway.errors import Refusal, SecretError, fault, refusal
 from keyless_gateway.session import Session
 from keyless_policies.addresses import scope_of
@@ -27,12 +28,14 @@ class Passage:
         self.entry = entry
         self.request = request
         self.facts = Facts()
+        self.meter = Meter(session.budgets, entry)
         self.scope = trio.CancelScope()
         self.sent: Grant | None = None  # the one that it left with
         self.revoked: Refusal | None = None
         self._grant: Grant | None = None
         self._committed: object = None
         self._charged: set[object] = set()
+        self._asking = trio.CancelScope()
         self._renewed: set[tuple[str, int]] = set()
 
     @contextmanager
@@ -47,6 +50,7 @@ class Passage:
                 yield
         finally:
             session.passages.remove(self)
+            self.meter.close(was_refused=not self.sent or (self.entry.status or 0) >= 300)
             session.last_active = trio.current_time()
         if self.revoked:
             raise self.revoked
@@ -94,6 +98,29 @@ class Passage:
         self.entry.begin(grant.carried)
         self._committed = terms
 
+    async def wait_for_leave(self, grant: Grant) -> bool:
+        """For an answer, or for room in a budget. False if there was nothing to wait for."""
+        if grant.question:
+            with trio.CancelScope() as self._asking:
+                await self.session.desk.ask(grant, self.entry)
+                self.learn(replace(self.facts, answered=grant.question))
+        elif not self.session.budgets.has_room(grant):
+            await self.session.budgets.changed.park()
+        else:
+            return False
+        return True
+
+    def may_leave(self, grant: Grant) -> bool:
+        return not (grant.unread or grant.question or self.due(grant)) and self.session.budgets.has_room(
+            grant
+        )
+
+    async def admit_call(self, call: ModelCall) -> None:
+        """For a message on a model API's WebSocket."""
+        while await self.wait_for_leave(grant := self.grant_with(replace(self.facts, call=call))):
+            pass
+        self.meter.begin(grant)
+
     def due(self, grant: Grant) -> list[str]:
         """Each is renewed once for a request, so that a short `ttl` cannot hold it for ever."""
         vault, editions = self.session.vault, grant.snapshot.editions
@@ -114,6 +141,7 @@ class Passage:
 
     def leave(self, grant: Grant) -> None:
         """It is sent, with no wait since the grant was derived and committed."""
+        self.meter.begin(grant)
         self.sent = grant
         self._bind(each.secret for each in grant.swaps if each.place == "body")
 
@@ -137,6 +165,8 @@ class Passage:
             grant = self.grant()
             if self.sent:
                 _check_unchanged(self.sent, grant)
+            elif not grant.question:  # a rule has answered it
+                self._asking.cancel()
         except Exception as error:
             self.revoked = error if isinstance(error, Refusal) else Refusal(fault(error))
             self.scope.cancel()
@@ -153,7 +183,9 @@ def _check_unchanged(sent: Grant, now: Grant) -> None:
     may_send_more = sent.facts.is_upgrade and now.swappable("websocket")
     if now.way != sent.way if may_send_more else now.way.route != sent.way.route:
         raise refusal(Reason.UPSTREAM_FAILED, f"The policy changed how {host} is reached or trusted.")
-    if now.decision.unread:
+    if now.question:
+        raise refusal(Reason.UNANSWERED, f"A rule that asks about {host} came after this began.")
+    if any(each.name in now.decision.unread or each.judges for each in now.unread):
         raise refusal(
             Reason.NOT_ALLOWED, f"A rule about the bodies of requests to {host} came after this began."
         )

@@ -11,8 +11,10 @@ import trio
 
 from keyless_certs.authority import Authority
 from keyless_gateway.admission.snapshot import Snapshot
+from keyless_gateway.asking import Desk
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
+from keyless_gateway.budgets import Budgets
 from keyless_gateway.errors import AuditError, SecretError
 from keyless_gateway.ledger import Ledger
 from keyless_gateway.links import Links
@@ -43,6 +45,8 @@ class Session:
         self.network = network
         self.authority = Authority()
         self.quotas = Quotas(ledger)
+        self.budgets = Budgets(ledger)
+        self.desk = Desk(self)
         self.links = Links()
         self.names = Names(pool)
         self.passages: set[Passage] = set()
@@ -81,6 +85,7 @@ class Session:
                 self.log.note("policy", phase=phase, **about_policy(policy))
             if self.renewals:
                 self.renewals.give_up_outdated()
+            self.budgets.changed.unpark_all()
             for passage in list(self.passages):
                 passage.judge_again()
 

@@ -55,11 +55,13 @@ class Tunnel:
     async def _dial(self) -> Dialled:
         passage = self._passage
         while True:
-            passage.commit(passage.grant())
+            if await passage.wait_for_leave(grant := passage.grant()):
+                continue
+            passage.commit(grant)
             dialled = await dialler.dial(passage)
             try:
                 passage.learn(dialled.at(passage.facts))
-                if (grant := passage.grant()).way == dialled.way:
+                if (grant := passage.grant()).way == dialled.way and passage.may_leave(grant):
                     self._entry.set(address=dialled.address and str(dialled.address))
                     passage.commit(grant)
                     passage.leave(grant)

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from keyless.spec.ask import Ask
 from keyless.spec.errors import (
     BuildError,
     DiskError,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from keyless_gateway import AuditError, SecretError
 
 __all__ = [
+    "Ask",
     "AsyncSandbox",
     "AsyncSandboxHandle",
     "AuditError",

@@ -11,10 +11,12 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from keyless_policies import yamlfile
 from keyless_policies.addresses import Scope, scope_of
+from keyless_policies.conditions import LIMITS, MUTATIONS
 from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import HostPattern, as_address, parse_authority
 from keyless_policies.model import (
     CREDENTIAL_HEADERS,
+    Budget,
     CommandSource,
     DotenvSource,
     EnvSource,
@@ -51,6 +53,10 @@ class Part:
     folder: Path
     inputs: tuple[Input, ...] = ()
 
+    @property
+    def is_preset(self) -> bool:
+        return self.source.name.startswith("preset ")
+
     def resolve(self, path: str) -> Path:
         return self.folder / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
 
@@ -74,7 +80,7 @@ def rules_of(part: Part, sections: Sequence[AllowSection | DenySection], *locati
         )
         if isinstance(section, DenySection):
             every_port = HostPattern.parse(section.host, default_ports=None)
-            conditions = _conditions(graphql=section.graphql)
+            conditions = _conditions(part, section, *location, index)
             rules.append(
                 replace(
                     rule, host=every_port, status=section.status, quiet=section.quiet, conditions=conditions
@@ -97,15 +103,22 @@ def rules_of(part: Part, sections: Sequence[AllowSection | DenySection], *locati
                     follow=follow,
                     protocol=section.protocol,
                     limit=limit,
-                    conditions=_conditions(lfs=section.lfs),
+                    conditions=_conditions(part, section, *location, index),
+                    api=section.api,
                     withhold=frozenset(section.withhold),
                 )
             )
     return rules
 
 
-def _conditions(**given: Sequence[str]) -> Findings:
-    return tuple((key, frozenset(values)) for key, values in given.items() if values)
+def _conditions(part: Part, section: AllowSection | DenySection, *location: str | int) -> Findings:
+    """An empty list allows none, and would deny nothing."""
+    given = [key for key in ("lfs", "graphql", MUTATIONS, *LIMITS) if key in section.model_fields_set]
+    for key in (key for key in given if not getattr(section, key) and location[0] in ("deny", "ask")):
+        raise part.source.error(
+            (*location, key), f"`{key}` is empty, so it matches nothing: list one, or leave it out"
+        )
+    return tuple((key, frozenset(getattr(section, key))) for key in given)
 
 
 def _as_written(part: Part, section: Section) -> dict[str, Any]:
@@ -124,6 +137,7 @@ def tests_of(part: Part) -> list[Expectation]:
             None if test.secrets is None else frozenset(test.secrets),
             test.phase,
             part.source.origin("tests", index),
+            test.model_dump(include={"push", "tool", "model", "fetch"}),
         )
         for index, test in enumerate(part.document.tests)
     ]
@@ -149,7 +163,11 @@ def secrets_of(own: list[Part], used: list[Part]) -> dict[str, Secret]:
         for name, section in part.document.secrets.items():
             if part is top and not section.to:
                 continue
-            if earlier := secrets.get(name):
+            if (earlier := secrets.get(name)) and part.is_preset and earlier.origin.startswith("preset "):
+                more = rules_of(part, section.to, "secrets", name, "to")  # as for a second repository
+                secrets[name] = replace(earlier, to=(*earlier.to, *more))
+                continue
+            if earlier:
                 fix = "write `also_to` for `to`" if part is top else "remove one of the two"
                 raise part.source.error(
                     ("secrets", name), f"{name} is already defined at {earlier.origin}: {fix}"
@@ -217,6 +235,8 @@ def _secret(part: Part, top: Part, name: str, section: SecretSection) -> Secret:
         as_written=as_written,
         phases=frozenset(section.phases) or None,
         beside=frozenset(section.beside),
+        models=frozenset(section.models) or None,
+        budget=Budget(section.budget.usd, section.budget.tokens) if section.budget else None,
         to_key=f"secrets.{name}.{'to' if part is top else 'also_to'}",
     )
 

@@ -1,7 +1,10 @@
 """How rules relate to each other, for finding the ones that can never take effect."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from keyless_policies.apis import reaches_a_model
+from keyless_policies.conditions import LIMITS
 from keyless_policies.errors import PolicyError
 from keyless_policies.model import Policy, Rule
 
@@ -11,6 +14,14 @@ def check_bindings(policy: Policy) -> None:
     if policy.mode == "none":
         return
     for secret in policy.secrets.values():
+        is_counted = any(map(reaches_a_model, secret.to)) or any(
+            rule.api and overlap(rule, each) for rule in policy.allow for each in secret.to
+        )
+        if (secret.models or secret.budget) and secret.variables and not is_counted:
+            raise PolicyError(
+                f"{secret.origin}: {secret.name} has `models` or a `budget`, and no model API among its hosts. "
+                "Say which one a host speaks, as in `api: openai`"
+            )
         for binding in secret.to:
             problem = f"{binding.origin}: {secret.name} is bound to {binding.describe()}, but"
             if denial := next((rule for rule in policy.deny if covers(rule, binding)), None):
@@ -28,7 +39,7 @@ def check_bindings(policy: Policy) -> None:
             if (
                 policy.mode == "allowlist"
                 and narrowing
-                and not any(overlap(r, binding) for r in policy.allow)
+                and not any(overlap(r, binding) for r in (*policy.allow, *policy.ask))
             ):
                 raise PolicyError(
                     f"{problem} the rule at {narrowing[0].origin} narrows that host to other requests, "
@@ -54,6 +65,21 @@ def displaced_by(policy: Policy, rule: Rule) -> list[Rule]:
         ):
             displaced[replace(binding, limit=None)] = None  # the binding goes on counting its secret's uses
     return list(displaced)
+
+
+def caveats(policy: Policy, added: Rule) -> Iterator[str]:
+    """What an added allow rule does not change."""
+    if policy.mode == "none":
+        yield "nothing is allowed yet, as the mode is none"
+    for kind, rules in (("deny", policy.deny), ("ask", policy.ask)):
+        yield from (
+            f"the {kind} rule at {each.origin} still wins where it matches"
+            for each in rules
+            if overlap(each, added)
+        )
+    for rule in (each for each in policy.allow if overlap(each, added)):
+        for key in dict(rule.conditions).keys() & {*LIMITS} - dict(added.conditions).keys():
+            yield f"the `{key}` of the rule at {rule.origin} still applies: add to it with --{key.removesuffix('s')}"
 
 
 def covers(outer: Rule, inner: Rule) -> bool:

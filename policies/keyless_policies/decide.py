@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from keyless_policies.addresses import Address, Scope, destinations, scope_of
+from keyless_policies.apis import known_api
+from keyless_policies.conditions import LIMITS, touches
 from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import WEB_PORTS, as_address, format_authority, format_host, parse_authority
 from keyless_policies.model import Findings, Policy, Rule, Secret
@@ -50,7 +52,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Decision:
-    verdict: Literal["allow", "deny"]
+    verdict: Literal["allow", "deny", "ask"]  # the last only as told to a user
     reason: Reason
     rule: str | None = None
     message: str = ""
@@ -95,6 +97,9 @@ class HostRules(NamedTuple):
     patterns: tuple[str, ...]
     tunnels: tuple[Rule, ...]
     conditional: tuple[Rule, ...]
+    ask: tuple[Rule, ...]
+    apis: tuple[Rule, ...]
+    api: str | None  # where none of those matches
 
 
 class Judge:
@@ -140,6 +145,44 @@ class Judge:
             first = replace(first, unread=frozenset(keys - dict(request.facts).keys()))
         return self._vet_literal(request, first)
 
+    @cached_property
+    def if_answered(self) -> "Judge":
+        """Says what a request may carry and reach, once someone has allowed what no rule does."""
+        return Judge(
+            replace(self.policy, mode="public", allow=(*self.policy.allow, *self.policy.ask)), self.phase
+        )
+
+    def asked_by(self, request: Request) -> Rule | None:
+        """A condition that there is no fact for yet is taken to hold."""
+        facts = dict(request.facts)
+        for rule in self.rules_for(request.host, request.port).ask:
+            if not request.method or (
+                may_match(rule, request)
+                and all(
+                    key not in facts or touches(key, values, facts[key]) for key, values in rule.conditions
+                )
+            ):
+                return rule
+        return None
+
+    def api_of(self, request: Request) -> str | None:
+        rules = self.rules_for(request.host, request.port)
+        named = [rule.api for rule in rules.apis if may_match(rule, request)]
+        api = next((each for each in named if each != "none"), "none") if named else rules.api
+        return None if api == "none" or not request.method else api
+
+    def limits_on(self, request: Request, key: str) -> list[list[Rule]]:
+        """For each reading of the path, the rules that say what its `push` or `tools` may be, if any allow rule does."""
+        rules = self.rules_for(request.host, request.port)
+        having = [
+            rule for rule in rules.conditional if key in dict(rule.conditions) and rule not in rules.deny
+        ]
+        readings = _readings(request, tuple(path.text for rule in having for path in rule.paths or ()))
+        groups = ([rule for rule in having if _resembles(rule, request, *each)] for each in readings.items())
+        return [
+            group for group in groups if any(rule not in rules.ask or rule in rules.allow for rule in group)
+        ]
+
     def vet(self, request: Request, decision: Decision, address: Address) -> Decision | None:
         """The refusal, if an allowed request may not go to the address that its host resolved to."""
         for destination in destinations(address):
@@ -167,7 +210,7 @@ class Judge:
         for rule in matching(policy.deny):
             if not (rule.methods or rule.paths or rule.conditions) and (port or rule.host.ports is None):
                 return _denied_by(rule, host)
-        for rule in matching(policy.allow):
+        for rule in matching((*policy.allow, *policy.ask)):
             return Decision("allow", Reason.ALLOWED_BY_RULE, rule.origin)
         for rule in matching(rule for _, rule in self._bindings):
             return Decision("allow", Reason.ALLOWED_BY_SECRET, rule.origin)
@@ -221,10 +264,23 @@ class Judge:
         denials = tuple(rule for rule in policy.deny if rule.host.matches(host, port))
         allowances = tuple(rule for rule in named if rule.host.matches_port(port))
         bindings = tuple((secret, rule) for secret, rule in bound if rule.host.matches_port(port))
+        asked = tuple(rule for rule in policy.ask if rule.host.matches(host, port))
         rules = (*denials, *allowances, *(rule for _, rule in bindings))
         patterns = tuple({path.text for rule in rules for path in rule.paths or ()})
-        conditional = tuple(rule for rule in rules if rule.conditions)
-        return HostRules(denials, allowances, bindings, not named, patterns, tunnels, conditional)
+        conditional = tuple(rule for rule in (*rules, *asked) if rule.conditions)
+        apis = tuple(rule for rule in (*rules, *asked) if rule.api)
+        return HostRules(
+            denials,
+            allowances,
+            bindings,
+            not named,
+            patterns,
+            tunnels,
+            conditional,
+            asked,
+            apis,
+            known_api(host),
+        )
 
     def _decide_as_read(self, request: Request, rules: HostRules, reading: Reading, path: str) -> Decision:
         if refusal := _denied(request, rules, reading, path):
@@ -234,7 +290,10 @@ class Judge:
             return (
                 _has_method(rule, request)
                 and (rule.paths is None or any(pattern.matches(path, reading) for pattern in rule.paths))
-                and all(dict(request.facts).get(key, values) <= values for key, values in rule.conditions)
+                and all(
+                    key in LIMITS or dict(request.facts).get(key, values) <= values
+                    for key, values in rule.conditions
+                )
             )
 
         bound = [(secret, rule) for secret, rule in rules.bindings if applies(rule)]
@@ -317,7 +376,7 @@ def _denied(request: Request, rules: HostRules, reading: Reading, path: str) -> 
     for rule in rules.deny:
         if not request.method or (
             _resembles(rule, request, reading, path)
-            and all(values.intersection(dict(request.facts).get(key, ())) for key, values in rule.conditions)
+            and all(touches(key, values, dict(request.facts).get(key, ())) for key, values in rule.conditions)
         ):
             return _denied_by(rule, request)
     return None

@@ -38,7 +38,7 @@ def rule_data(host: str, **fields: object) -> RuleData:
 def data_of(rule: Rule) -> RuleData:
     paths = [path.text for path in rule.paths or ()]
     limit = rule.limit and {name: count for name, count in asdict(rule.limit).items() if count}
-    return rule_data(
+    data = rule_data(
         rule.host.text,
         methods=sorted(rule.methods or ()),
         paths=paths,
@@ -47,8 +47,10 @@ def data_of(rule: Rule) -> RuleData:
         limit=limit,
         follow=sorted(rule.follow),
         withhold=sorted(rule.withhold),
-        **{key: sorted(values) for key, values in rule.conditions},
+        api=rule.api,
     )
+    conditions = {key: sorted(values) for key, values in rule.conditions}  # an empty one counts
+    return {**({"host": data} if isinstance(data, str) else data), **conditions} if conditions else data
 
 
 def with_allowed(content: bytes, name: str, rules: Sequence[RuleData]) -> bytes:

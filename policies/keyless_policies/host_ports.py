@@ -24,7 +24,7 @@ def with_host_ports(policy: Policy, ports: Collection[int]) -> Policy:
         if not any(pattern.matches(LOCALHOST, port) for pattern in named)
     )
     secrets = {name: replace(secret, to=opened(secret.to)) for name, secret in policy.secrets.items()}
-    return replace(policy, allow=(*opened(policy.allow), *tunnels), secrets=secrets)
+    return replace(policy, allow=(*opened(policy.allow), *tunnels), ask=opened(policy.ask), secrets=secrets)
 
 
 def idle_rules(policy: Policy, ports: Collection[int]) -> Iterator[str]:
@@ -42,4 +42,4 @@ def idle_rules(policy: Policy, ports: Collection[int]) -> Iterator[str]:
 
 
 def _open_rules(policy: Policy) -> list[Rule]:
-    return [*policy.allow, *(rule for secret in policy.secrets.values() for rule in secret.to)]
+    return [*policy.allow, *policy.ask, *(rule for secret in policy.secrets.values() for rule in secret.to)]

@@ -90,6 +90,16 @@ def _icann_suffixes() -> PublicSuffixList:
     return PublicSuffixList(only_icann=True, accept_unknown=False)
 
 
+@cache
+def _all_suffixes() -> PublicSuffixList:
+    return PublicSuffixList(accept_unknown=False)
+
+
+def is_public_suffix(host: str) -> bool:
+    """Whether anyone can have a name below it, as with github.io."""
+    return bool(_all_suffixes().is_public(host) or _all_suffixes().is_public(f"any.{host}"))
+
+
 @dataclass(frozen=True)
 class HostPattern:
     """A name, every name below one, or a range of addresses; with the ports it applies to."""

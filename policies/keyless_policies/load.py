@@ -67,6 +67,7 @@ def load_policy(
         mode_origin=with_mode.source.origin("mode") if with_mode else None,
         allow=tuple(rule for part in parts for rule in rules_of(part, part.document.allow, "allow")),
         deny=tuple(rule for part in parts for rule in rules_of(part, part.document.deny, "deny")),
+        ask=tuple(rule for part in parts for rule in rules_of(part, part.document.ask, "ask")),
         secrets=secrets_of(own, list(used.values())),
         upstream=upstream_of(top, authorities),
         registries=tuple(registry for part in parts for registry in registries_of(part)),
@@ -145,7 +146,7 @@ def _follow_uses(part: Part, chain: list[Path], used: dict[Path, Part], fit: _Fi
     for index, entry in enumerate(part.document.use):
         try:
             is_file = names_a_file(entry)
-            real = Path(os.path.realpath(part.resolve(entry))) if is_file else PRESETS / entry.lower()
+            real = Path(os.path.realpath(part.resolve(entry))) if is_file else PRESETS / _preset_key(entry)
             if real in chain:
                 raise PolicyError(f"`use` goes in a circle: {' -> '.join(p.name for p in [*chain, real])}")
             if real in used:
@@ -160,13 +161,18 @@ def _follow_uses(part: Part, chain: list[Path], used: dict[Path, Part], fit: _Fi
         _follow_uses(used[real], [*chain, real], used, fit)
 
 
+def _preset_key(entry: str) -> str:
+    name, colon, argument = entry.partition(":")
+    return name.lower() + colon + argument
+
+
 def _used_file(part: Part, entry: str) -> Part:
     name = os.path.normpath(Path(part.source.name).parent / entry) if entry[0] != "~" else entry
     return _read(part.resolve(entry), name)
 
 
 def _preset(entry: str, fit: _Fit) -> Part:
-    data, source = yamlfile.parse(read_preset(entry), f"preset {entry.lower()}")
+    data, source = read_preset(entry)
     return Part(yamlfile.validate(PolicyDocument, fit(entry.lower(), data), source), source, Path("/"))
 
 

@@ -44,6 +44,12 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Budget:
+    usd: float | None = None
+    tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class Rule:
     host: HostPattern
     origin: str = field(compare=False)  # "file:line", or the flag that made it
@@ -57,6 +63,7 @@ class Rule:
     quiet: bool = False
     conditions: Findings = ()
     withhold: frozenset[str] = frozenset()
+    api: str | None = None  # the model API that it speaks, where the host's name does not say
 
     @property
     def opens_private(self) -> bool:
@@ -66,7 +73,8 @@ class Rule:
         methods = ",".join(sorted(self.methods)) + " " if self.methods else ""
         methods = methods if self.protocol == "http" else f"{self.protocol} "
         conditions = (f"{key}={','.join(sorted(values))}" for key, values in self.conditions)
-        return " ".join([methods + self.host.text, *(path.text for path in self.paths or ()), *conditions])
+        words = [methods + self.host.text, *(path.text for path in self.paths or ()), *conditions]
+        return " ".join([*words, *[f"api={self.api}"] * bool(self.api)])
 
 
 @dataclass(frozen=True)
@@ -132,6 +140,8 @@ class Secret:
     scrub: bool = True
     phases: frozenset[str] | None = None
     beside: frozenset[str] = frozenset()
+    models: frozenset[str] | None = None
+    budget: Budget | None = None
     to_key: str | None = field(default=None, compare=False)  # where the top file can bind it further
     as_written: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all but `to`
 
@@ -199,6 +209,7 @@ class Expectation:
     secrets: frozenset[str] | None
     phase: str | None
     origin: str
+    action: Mapping[str, Any] = field(default_factory=dict)  # its `push`, `tool`, `model` and `fetch`
 
 
 @dataclass(frozen=True)
@@ -234,6 +245,9 @@ class Policy:
     mode_origin: str | None = None
     allow: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()
+    ask: tuple[Rule, ...] = ()
+    asks_the_rest: bool = False  # of what no rule allows or denies
+    budget: Budget | None = None  # for all its model requests together
     secrets: Mapping[str, Secret] = field(default_factory=dict)
     upstream: Upstream = Upstream()
     task_network: TaskNetwork = TaskNetwork()

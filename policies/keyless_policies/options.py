@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from keyless_policies.values import (
+    Dollars,
     Folded,
     HostPath,
     OneOrMany,
@@ -228,6 +229,12 @@ class SandboxOptions(Section):
     """Shell commands to run in the sandbox at each start."""
     env: Variables = {}
     """Variables to set in the sandbox."""
+    ask: bool = False
+    """Hold a request that no rule allows or denies, until someone answers."""
+    ask_timeout: Annotated[Seconds, Field(gt=0, le=86400)] = 120
+    """Seconds after which a request with no answer is refused."""
+    budget: Dollars | None = None
+    """What all its model requests together may cost, in US dollars."""
     timeout: Annotated[Seconds, Field(gt=0)] | None = None
     """Seconds after which the command is ended."""
     idle_timeout: Annotated[Seconds, Field(gt=0)] | None = None

@@ -35,12 +35,12 @@ class PathPattern:
     def matches(self, path: str, reading: Reading = AS_SENT) -> bool:
         """Whether a path, already read in this way, matches the pattern read in the same way."""
         start, segments = _parts(self.text, reading)
-        return path.startswith(start) and _matches(segments, path.split("/"))
+        return path.startswith(start) and segments_match(segments, path.split("/"))
 
     def resembles(self, path: str, reading: Reading = AS_SENT) -> bool:
         """`matches`, ignoring letter case and a final slash as many routers do. For deny rules."""
         pattern, path = read(self.text, reading).lower().rstrip("/"), path.lower()
-        return any(_matches(pattern.split("/"), form.split("/")) for form in {path, path.rstrip("/")})
+        return any(segments_match(pattern.split("/"), form.split("/")) for form in {path, path.rstrip("/")})
 
     def overlaps(self, other: "PathPattern") -> bool:
         return _overlap(tuple(self.text.split("/")), tuple(other.text.split("/")), "**")
@@ -59,7 +59,7 @@ def _parts(pattern: str, reading: Reading) -> tuple[str, list[str]]:
     return text.partition("*")[0].removesuffix("/"), text.split("/")
 
 
-def _matches(pattern: list[str], segments: list[str]) -> bool:
+def segments_match(pattern: list[str], segments: list[str]) -> bool:
     # Retrying only from the latest `**` is enough, and leaves no input that takes exponential time.
     at = used = 0
     retry: tuple[int, int] | None = None
@@ -69,7 +69,7 @@ def _matches(pattern: list[str], segments: list[str]) -> bool:
             if at == len(pattern):
                 return True
             retry = (at, used + 1)
-        elif at < len(pattern) and _segment_matches(pattern[at], segments[used]):
+        elif at < len(pattern) and name_matches(pattern[at], segments[used]):
             at, used = at + 1, used + 1
         elif retry:
             at, used = retry
@@ -79,7 +79,7 @@ def _matches(pattern: list[str], segments: list[str]) -> bool:
     return all(part == "**" for part in pattern[at:])
 
 
-def _segment_matches(pattern: str, segment: str) -> bool:
+def name_matches(pattern: str, segment: str) -> bool:
     if "*" not in pattern:
         return pattern == segment
     first, *middle, last = pattern.split("*")

@@ -11,13 +11,14 @@ from pydantic import (
     model_validator,
 )
 
+from keyless_policies.conditions import LIMITS
 from keyless_policies.decide import Request
 from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import HostPattern
 from keyless_policies.options import SandboxOptions
 from keyless_policies.paths import PathPattern
 from keyless_policies.proxies import Proxy
-from keyless_policies.values import Folded, OneOrMany, Section, Trimmed, VariableName
+from keyless_policies.values import Dollars, Folded, OneOrMany, Section, Trimmed, VariableName
 
 # Swapping a key into one of these would send it to another host, or break the request's framing.
 _ROUTING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect"}
@@ -62,6 +63,31 @@ def _name(text: str) -> str:
     return text
 
 
+def _branches(text: str) -> str:
+    if not re.fullmatch(r"[^\s:?\[\\~^,]+", text) or "" in text.split("/"):
+        raise ValueError(
+            f"{text!r} is not one pattern of branches: write a list, as in [agent/**, refs/tags/v*]"
+        )
+    if any("**" in part and part != "**" for part in text.split("/")):
+        raise ValueError(f"{text!r}: `**` must stand between slashes, as in agent/**")
+    return text
+
+
+def _pattern(text: str) -> str:
+    if not re.fullmatch(r"[^\s,]+", text):
+        raise ValueError(f"{text!r} is not one name or pattern: write a list, as in [list_*, get_issue]")
+    return text
+
+
+def _use(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {"preset", "push"}:
+        raise ValueError("write a preset's name, a path, or {preset: github:OWNER/REPO, push: [BRANCHES]}")
+    branches = value["push"] if isinstance(value["push"], list) else [value["push"]]
+    return f"{value['preset']}:{','.join(map(str, branches))}"
+
+
 def _proxy(text: str) -> str:
     if text.lower() == "none":
         return "none"
@@ -76,6 +102,8 @@ def _host_alone(value: object) -> object:
 type Methods = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_method)]], Field(min_length=1)]
 type Paths = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_path)]], Field(min_length=1)]
 type Names = Annotated[OneOrMany[Annotated[Trimmed, AfterValidator(_name)]], Field(min_length=1)]
+type Branches = OneOrMany[Annotated[Trimmed, AfterValidator(_branches)]]
+type Patterns = OneOrMany[Annotated[Trimmed, AfterValidator(_pattern)]]
 type Followed = OneOrMany[Annotated[Literal["redirects", "links"], Folded]]
 
 
@@ -86,6 +114,12 @@ class RuleSection(Section):
     """The HTTP methods that the rule matches. Left out, it matches all."""
     paths: Paths = []
     """The paths that the rule matches: `*` is one segment, `**` any number. Left out, it matches all."""
+    push: Branches = []
+    """The branches that a git push may create or move. Under deny and ask: pushes that touch one of them."""
+    tools: Patterns = []
+    """The MCP tools that may be called. Under deny and ask: calls of them."""
+    mutations: OneOrMany[Annotated[Trimmed, AfterValidator(_name)]] = []
+    """Match only GraphQL requests with no other mutations. Under deny and ask: those with one of them."""
 
 
 class LimitSection(Section):
@@ -116,14 +150,17 @@ class AllowSection(RuleSection):
     """Match only Git LFS batch requests for these operations."""
     withhold: Names = []
     """JSON fields whose text is taken out of its responses."""
+    api: (
+        Annotated[Literal["anthropic", "openai", "gemini", "openrouter", "bedrock", "none"], Folded] | None
+    ) = None
+    """The model API that it speaks. The providers' own hosts are known, and `none` leaves them unread."""
 
     @model_validator(mode="after")
     def _opaque_is_whole(self) -> Self:
-        if self.protocol != "http" and (
-            self.methods or self.paths or self.follow or self.lfs or self.withhold
-        ):
+        of_http = sorted(self.model_fields_set - {"host", "protocol", "private", "limit"})
+        if self.protocol != "http" and any(getattr(self, key) or key in LIMITS for key in of_http):
             raise ValueError(
-                f"`protocol: {self.protocol}` is not read, so it cannot have methods, paths, follow, lfs or withhold"
+                f"`protocol: {self.protocol}` is not read, so it cannot have {', '.join(of_http)}"
             )
         if self.protocol == "tcp" and HostPattern.parse(self.host, frozenset()).ports == frozenset():
             raise ValueError(f"`protocol: tcp` needs a port, as in {self.host}:22")
@@ -195,6 +232,19 @@ class CaptureSection(Section):
     """Where they are swapped. Default: headers, and the secret's own places toward its own hosts."""
 
 
+class BudgetSection(Section):
+    usd: Dollars | None = None
+    """The most that its model requests may cost, in US dollars."""
+    tokens: Annotated[int, Field(ge=0)] | None = None
+    """The most tokens, in and out, that they may use."""
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if self.usd is None and self.tokens is None:
+            raise ValueError("give `usd`, `tokens` or both")
+        return self
+
+
 class SecretSection(Section):
     type: Annotated[Literal["value", "aws-sigv4"], Folded] = "value"
     """aws-sigv4: AWS credentials, with which the gateway signs requests again."""
@@ -218,6 +268,10 @@ class SecretSection(Section):
     """The secret's hosts refuse credentials that are not placeholders."""
     beside: OneOrMany[Trimmed] = []
     """Ids that may stand beside the placeholder in a credential header, though they look like keys."""
+    models: Annotated[Patterns, Field(min_length=1)] = []
+    """The models that it may be used for."""
+    budget: BudgetSection | None = None
+    """What each sandbox may spend with it."""
     scrub: bool = True
     """Take the value out of responses. A value under 12 bytes needs false."""
 
@@ -258,12 +312,20 @@ def _request(text: str) -> str:
 class TestSection(Section):
     request: Annotated[Trimmed, Field(min_length=1), AfterValidator(_request)]
     """A method and a URL."""
-    expect: Annotated[Literal["allow", "deny"], Folded]
+    expect: Annotated[Literal["allow", "deny", "ask"], Folded]
     """The verdict that it must get."""
     secrets: OneOrMany[VariableName] | None = None
     """Exactly the secrets that it may carry."""
     phase: Annotated[str, Folded] | None = None
     """The phase to judge it in."""
+    push: OneOrMany[Trimmed] = []
+    """The branches that it pushes. One that it deletes is written :NAME."""
+    tool: Trimmed | None = None
+    """The MCP tool that it calls."""
+    model: Trimmed | None = None
+    """The model that it asks for, with each secret that it may carry."""
+    fetch: OneOrMany[Trimmed] = []
+    """The URLs that it has a model's provider fetch."""
 
 
 class PolicyDocument(Section):
@@ -271,7 +333,7 @@ class PolicyDocument(Section):
 
     mode: Annotated[Literal["allowlist", "public", "none"], Folded] = "allowlist"
     """allowlist: only what rules allow. public: HTTP(S) to any public host. none: nothing."""
-    use: OneOrMany[Trimmed] = []
+    use: OneOrMany[Annotated[Trimmed, BeforeValidator(_use, str | dict[str, str | list[str]])]] = []
     """Presets and other policy files to add."""
     allow: AllowRules = []
     """Requests to let through."""
@@ -279,6 +341,8 @@ class PolicyDocument(Section):
     """Package registries to let through, found when the sandbox starts."""
     deny: DenyRules = []
     """Requests to refuse, whatever else allows them."""
+    ask: AllowRules = []
+    """Requests to hold until someone answers, even if a rule allows them."""
     secrets: Annotated[
         dict[VariableName, SecretSection],
         BeforeValidator(lambda v: {} if v is None else v, dict[str, SecretSection] | None),

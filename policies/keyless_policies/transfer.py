@@ -27,5 +27,10 @@ def same_rules(one: Policy, other: Policy) -> bool:
 
 
 def _rules(policy: Policy) -> object:
-    rules = frozenset(policy.allow), frozenset(policy.deny), frozenset(policy.registries)
+    rules = (
+        frozenset(policy.allow),
+        frozenset(policy.deny),
+        frozenset(policy.ask),
+        frozenset(policy.registries),
+    )
     return policy.mode, rules, dict(policy.secrets), policy.upstream

@@ -10,6 +10,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     GetJsonSchemaHandler,
     StringConstraints,
     ValidationInfo,
@@ -37,7 +38,8 @@ def parse_seconds(text: str) -> float:
 
 def names_a_file(text: str) -> bool:
     """As against a preset or an agent."""
-    return "/" in text or text.lower().endswith((".yaml", ".yml"))
+    has_argument = re.match(r"[A-Za-z-]+:", text)
+    return not has_argument and ("/" in text or text.lower().endswith((".yaml", ".yml")))
 
 
 def _as_list(value: object) -> object:
@@ -77,6 +79,13 @@ type OneOrMany[T] = Annotated[list[T], BeforeValidator(_as_list), _OneToo]
 type Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 type VariableName = Annotated[Trimmed, AfterValidator(_variable_name)]
 type HostPath = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(_host_path)]
+type Dollars = Annotated[
+    float,
+    Field(ge=0, allow_inf_nan=False),
+    BeforeValidator(
+        lambda value: value.strip().removeprefix("$") if isinstance(value, str) else value, float | str
+    ),
+]
 type Size = Annotated[int, BeforeValidator(parse_size, int | str)]
 type Seconds = Annotated[
     float,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+from keyless_policies.conditions import LIMITS
 from keyless_policies.coverage import covers, overlap
 from keyless_policies.host_ports import idle_rules
 from keyless_policies.model import Policy, Rule
@@ -23,13 +24,20 @@ def _rule_problems(policy: Policy) -> Iterator[tuple[Rule, str]]:
             yield rule, f"allow {rule.describe()} never matches, as the mode is none"
         elif denial := next((other for other in policy.deny if covers(other, rule)), None):
             yield rule, f"allow {rule.describe()} never matches: the deny rule at {denial.origin} wins"
+    for rule in policy.ask:
+        if denial := next((other for other in policy.deny if covers(other, rule)), None):
+            yield rule, f"ask {rule.describe()} never asks: the deny rule at {denial.origin} wins"
     for kind, rules in (("allow", policy.allow), ("deny", policy.deny)):
-        for rule, wider in _shadowed(rules):
+        for rule, wider in _shadowed(kind, rules):
             yield (
                 rule,
                 f"{kind} {rule.describe()} is shadowed by the rule at {wider.origin}, which matches all that it does",
             )
-    open_rules = [*policy.allow, *(rule for secret in policy.secrets.values() for rule in secret.to)]
+    open_rules = [
+        *policy.allow,
+        *policy.ask,
+        *(rule for secret in policy.secrets.values() for rule in secret.to),
+    ]
     if policy.mode == "allowlist" and not policy.registries and not any(rule.follow for rule in open_rules):
         for rule in policy.deny:
             if (
@@ -40,7 +48,7 @@ def _rule_problems(policy: Policy) -> Iterator[tuple[Rule, str]]:
                 yield rule, f"deny {rule.describe()} never matches a request that would otherwise be allowed"
 
 
-def _shadowed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Rule]]:
+def _shadowed(kind: str, rules: Sequence[Rule]) -> Iterator[tuple[Rule, Rule]]:
     by_name = defaultdict(list)
     for position, rule in enumerate(rules):
         by_name[rule.host.name].append((position, rule))
@@ -50,7 +58,9 @@ def _shadowed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Rule]]:
         for other_position, other in (each for name in names for each in by_name.get(name, ())):
             adds_nothing = (
                 other.protocol == rule.protocol
-                and not rule.limit
+                and not (
+                    rule.limit or rule.api or (kind == "allow" and dict(rule.conditions).keys() & {*LIMITS})
+                )
                 and other.private >= rule.private
                 and other.follow >= rule.follow
                 and other.withhold >= rule.withhold

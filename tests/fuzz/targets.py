@@ -20,13 +20,20 @@ from keyless.guest.program.framing import CLOSE, DATA, DATAGRAM, NOTE, OPEN, WIN
 from keyless.spec.command import Capture as Output, Command
 from keyless.spec.errors import TaskError
 from keyless.trials.task import parse_config
-from keyless_gateway import dns, proxy
+from keyless_gateway import dns, prices, proxy
 from keyless_gateway.admission.heads import read_head
 from keyless_gateway.audit.reader import read_rows
 from keyless_gateway.audit.review import Review
 from keyless_gateway.audit.verify import verify
 from keyless_gateway.errors import AuditError, Refusal
+from keyless_gateway.inspectors.documents import Documents
+from keyless_gateway.inspectors.graphql import mutations_in
+from keyless_gateway.inspectors.models import asking_for_usage, read_call
+from keyless_gateway.inspectors.push import read_push
+from keyless_gateway.inspectors.seam import parse_json
 from keyless_gateway.inspectors.tokens import Capture
+from keyless_gateway.inspectors.tools import read_calls
+from keyless_gateway.inspectors.usage import HINT, Reported
 from keyless_gateway.scrub import grpc
 from keyless_gateway.scrub.websocket import Frames
 from keyless_gateway.secrets.sigv4 import Chunks, Signature, Signer
@@ -98,6 +105,43 @@ def grpc_messages(data):
     with suppress(Refusal):
         for piece in _pieces(data):
             list(messages.feed(piece))
+
+
+def git_push(data):
+    with suppress(ValueError):
+        refs, _ = read_push(data)
+        assert all(ref.removeprefix(":").startswith("refs/") and ".." not in ref for ref in refs)
+
+
+def mcp_request(data):
+    name, _, body = data.partition(b"\n")
+    with suppress(ValueError, Refusal):
+        calls = read_calls(parse_json(body), Headers([(b"mcp-name", name)] * bool(name)))
+        assert all(call["name"].isascii() for call in calls)
+        assert calls or b'"method":"tools/call"' not in body.partition(b",")[0] or not body.startswith(b'{"m')
+
+
+def graphql_mutations(data):
+    with suppress(Refusal):
+        assert all(name.encode() in data for name in mutations_in([data.decode(errors="replace")]))
+
+
+def model_request(data):
+    with suppress(Refusal):
+        call = read_call(parse_json(data), len(data), "/v1/chat/completions", "tokens")
+        most = prices.most("openai", call)
+        assert min(most.input, most.output, most.usd or 0) >= 0
+        if call.hides_usage:
+            assert parse_json(asking_for_usage(data))["stream_options"]["include_usage"] is True
+
+
+def model_response(data):
+    for kind in ("text/event-stream", "application/json", "application/vnd.amazon.eventstream"):
+        said = Reported()
+        documents = Documents(kind, HINT, lambda event, said=said: said.see(event) or event)
+        assert b"".join(map(documents.feed, _pieces(data))) + documents.finish() == data
+        spent = said.usage and prices.reported("openrouter", (said.model,), said.usage)
+        assert not spent or min(spent.input, spent.output, spent.usd or 0) >= 0
 
 
 def relay_frames(data):
@@ -173,6 +217,20 @@ SEEDS = {
     issued_tokens: [b'{"a": [{"t": "x"}], "t": "\\u0041"}', b"t=a%20b&c=d"],
     websocket_frames: [b"\x01\x01a\x89\x00\x80\x01b\x88\x04\x03\xe8ok", b"\xc1\x83\0\0\0\0J\x04\x00"],
     grpc_messages: [b"\0\0\0\0\1a\1\0\0\0\2\x1f\x8b"],
+    git_push: [b"0076%b %b refs/heads/a\0 report-status\n0000PACK" % (_ZEROS[:40], b"1" * 40)],
+    mcp_request: [
+        b'a\n[{"method":"tools/call","jsonrpc":"2.0","id":1,"params":{"name":"a","arguments":{"b":1}}}]'
+    ],
+    graphql_mutations: [b"mutation { a: b(c: 1) { d } ...F } fragment F on M { ... { e } }"],
+    model_request: [
+        b'{"model":"gpt-4o","stream":true,"n":2,"max_tokens":9,"service_tier":"flex","stream_options":{},'
+        b'"tools":[{"type":"web_fetch","allowed_domains":["a"]}],"input":[{"image_url":{"url":"http://a"}}]}'
+    ],
+    model_response: [
+        b'data: {"type":"message_start","message":{"model":"gpt-4o","usage":{"input_tokens":1,"output_tokens":2}}}\n\n',
+        b'{"model":"openai/gpt-4o","usage":{"prompt_tokens":1,"completion_tokens":2,"total_tokens":3,"cost":0.1}}',
+        b'{"usage":{"total_input_tokens":1,"total_output_tokens":2,"iterations":[]}}',
+    ],
     relay_frames: [
         frame(OPEN, 1, b'{"address": "", "port": 1}') + frame(DATA, 1, b"abc") + frame(DATAGRAM, 0, bytes(9))
     ],

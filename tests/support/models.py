@@ -151,7 +151,13 @@ class Models:
                 script = f"await tools.exec_command({json.dumps({'cmd': self.command})})"
                 item = {"type": "custom_tool_call", "call_id": "call_1", "name": "exec", "input": script}
             yield {"type": "response.output_item.done", "item": item}
-        yield {"type": "response.completed", "response": response}
+        usage = {
+            "input_tokens": 1,
+            "input_tokens_details": {"cached_tokens": 0},
+            "output_tokens": 1,
+            "total_tokens": 2,
+        }
+        yield {"type": "response.completed", "response": {**response, "usage": usage}}
 
     def _gemini(self, request):
         call = {"functionCall": {"name": "run_shell_command", "args": {"command": self.command}}}

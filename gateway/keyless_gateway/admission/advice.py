@@ -12,17 +12,15 @@ from keyless_gateway.admission.facts import Facts
 from keyless_gateway.admission.grants import Grant
 from keyless_gateway.admission.snapshot import Snapshot
 from keyless_gateway.admission.verdict import admit, carried_by
-from keyless_policies.coverage import check_bindings, displaced_by
+from keyless_policies.additions import Addition, allowing, with_additions
+from keyless_policies.coverage import check_bindings
 from keyless_policies.decide import Decision, Judge, Request
-from keyless_policies.editing import RuleData, data_of, inline, rule_data
+from keyless_policies.editing import inline, rule_data
 from keyless_policies.errors import PolicyError
 from keyless_policies.hosts import HostPattern, format_host
-from keyless_policies.load import parse_rule
 from keyless_policies.model import Policy
 from keyless_policies.readings import as_sent
 from keyless_policies.reasons import Reason
-
-type _Addition = tuple[str | None, RuleData]  # after the secret that it binds, or None for an allow rule
 
 _LACKS_A_RULE = (Reason.NOT_ALLOWED, Reason.PRIVATE_ADDRESS, Reason.NOT_HTTP)
 _BEYOND_RULES = (Reason.DENIED_BY_RULE, Reason.ISSUES_CREDENTIALS)
@@ -81,19 +79,18 @@ def _shapes(snapshot: Snapshot, request: Request, facts: Facts) -> Iterator[dict
 
 def _additions(
     snapshot: Snapshot, request: Request, facts: Facts, refused: Decision, shape: dict[str, Any]
-) -> list[_Addition] | None:
+) -> list[Addition] | None:
     """Each refusal says what is lacking next, until there is none."""
-    carried, additions = carried_by(snapshot, facts), list[_Addition]()
+    carried, additions = carried_by(snapshot, facts), list[Addition]()
     first = snapshot, request, facts, refused
     with suppress(PolicyError):
         for _ in range(len(carried) + 2):
             rule = rule_data(**shape)
             stands_in = snapshot.judge.rules_for(request.host, request.port).bindings_allow
             if name := min(refused.secrets or (carried if stands_in else ()), default=None):
-                step: list[_Addition] = [(name, rule)]
+                step: list[Addition] = [(name, rule)]
             else:
-                kept = displaced_by(snapshot.policy, parse_rule(rule))
-                step = [(None, each) for each in (rule, *map(data_of, kept))]
+                step = allowing(snapshot.policy, rule)
             additions += step
             snapshot = replace(
                 snapshot, judge=Judge(_with(snapshot.policy, step, request), snapshot.judge.phase)
@@ -107,23 +104,17 @@ def _additions(
     return None
 
 
-def _with(policy: Policy, additions: list[_Addition], request: Request) -> Policy:
+def _with(policy: Policy, additions: list[Addition], request: Request) -> Policy:
     """Raises PolicyError, unless the policy would load with them."""
-    allow, secrets = policy.allow, dict(policy.secrets)
-    for name, data in additions:
-        if name is None:
-            allow += (parse_rule(data),)
-        elif name in secrets and secrets[name].to_key:
-            secrets[name] = replace(secrets[name], to=(*secrets[name].to, parse_rule(data)))
-        else:
-            raise PolicyError(f"the top file cannot bind {name}")
+    policy = with_additions(policy, additions)
 
     def is_near(pattern: HostPattern) -> bool:
         return pattern.matches_host(request.host)
 
     # The rest was valid before, and checking all of a large policy would take long.
     near = {
-        name: replace(each, to=tuple(r for r in each.to if is_near(r.host))) for name, each in secrets.items()
+        name: replace(each, to=tuple(r for r in each.to if is_near(r.host)))
+        for name, each in policy.secrets.items()
     }
-    check_bindings(replace(policy, allow=allow, secrets=near))
-    return replace(policy, allow=allow, secrets=secrets)
+    check_bindings(replace(policy, secrets=near))
+    return policy

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from keyless_gateway.admission.facts import Facts, Link, Sighting
+from keyless_gateway.admission.facts import Facts, Link, Question, Sighting
 from keyless_gateway.admission.snapshot import Snapshot, Way
 from keyless_policies.decide import Decision, Request
-from keyless_policies.model import IssuedSource, Rule
+from keyless_policies.model import Budget, IssuedSource, Rule
 
 if TYPE_CHECKING:
     from keyless_gateway.inspectors.seam import Inspector
@@ -29,6 +29,14 @@ class Charge(NamedTuple):
         return json.dumps([self.secret, place, sorted(rule.methods or ()), paths, rule.protocol, conditions])
 
 
+class Purse(NamedTuple):
+    """A budget that a request is charged to."""
+
+    owner: str  # a secret, or the sandbox
+    budget: Budget
+    origin: str
+
+
 @dataclass(frozen=True)
 class Case:
     """A request that the rules allow, as inspectors are asked about it."""
@@ -38,6 +46,7 @@ class Case:
     facts: Facts
     decision: Decision
     carried: tuple[str, ...]  # the secrets that go with it
+    api: str | None  # the model API that it goes to
 
     def swappable(self, place: str) -> frozenset[str]:
         """The secrets that may go with it, and that have opted in to that place."""
@@ -62,3 +71,5 @@ class Grant(Case):
     is_scrubbed: bool
     unread: tuple["Inspector", ...]  # while there are any, it is a promise and unwraps nothing
     watching: tuple[tuple["Inspector", frozenset[str]], ...]  # each with what it looks for in the response
+    question: Question | None  # while there is one, it is a promise too
+    purses: tuple[Purse, ...]

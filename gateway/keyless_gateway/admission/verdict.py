@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
-from keyless_gateway.admission.facts import SENT, Facts, Link, Sighting
+from keyless_gateway.admission.actions import check_actions
+from keyless_gateway.admission.calls import check_call
+from keyless_gateway.admission.facts import SENT, UNREADABLE, Facts, Link, Question, Sighting
 from keyless_gateway.admission.grants import Case, Charge, Grant
 from keyless_gateway.admission.snapshot import Snapshot, Way
 from keyless_gateway.errors import Refusal, refusal
 from keyless_gateway.inspectors import INSPECTORS
 from keyless_gateway.inspectors.aws import AWS_CALLS, is_presigned
 from keyless_gateway.inspectors.placeholders import BODY_SEARCH
+from keyless_policies.conditions import PUSH, TOOLS
 from keyless_policies.decide import Decision, Judge, Request, ambiguous, deny, on_private_network
 from keyless_policies.model import Secret
 from keyless_policies.reasons import Reason
@@ -55,10 +58,12 @@ def _grant(snapshot: Snapshot, request: Request, facts: Facts) -> Grant:
             withheld=decision.withheld | other.withheld,
             unread=decision.unread | other.unread,
         )
+        if other.reason is Reason.ALLOWED_BY_ANSWER:
+            decision = replace(decision, reason=other.reason, rule=other.rule)
     for call in found.get(AWS_CALLS.name, ()):
         message = f"{request} is {call}, which issues credentials. Make that call on the host, and broker its result."
         raise refusal(Reason.ISSUES_CREDENTIALS, message)
-    case = Case(snapshot, request, facts, decision, tuple(carried))
+    case = Case(snapshot, request, facts, decision, tuple(carried), _api_of(snapshot.judge, request, facts))
     in_body = (Sighting(name, "body") for name in sorted(found.get(BODY_SEARCH.name, ())))
     swaps = tuple(
         each
@@ -67,12 +72,15 @@ def _grant(snapshot: Snapshot, request: Request, facts: Facts) -> Grant:
     )
     if further := {each.secret for each in swaps}.difference(carried):
         case = replace(case, carried=tuple(sorted({*carried, *further})))
+    check_actions(case)
+    purses = check_call(case)
     return Grant(
         snapshot,
         request,
         facts,
         decision,
         case.carried,
+        case.api,
         way,
         swaps,
         tuple(Charge(rule, name) for rule, name in decision.limited if name is None or name in case.carried),
@@ -80,7 +88,27 @@ def _grant(snapshot: Snapshot, request: Request, facts: Facts) -> Grant:
         snapshot.is_scrubbed(request),
         tuple(each for each in INSPECTORS if each.name not in found and each.wants_request(case)),
         tuple((each, wanted) for each in INSPECTORS if (wanted := each.wants_response(case))),
+        _question(case) if decision.reason is Reason.ALLOWED_BY_ANSWER else None,
+        purses,
     )
+
+
+def _api_of(judge: Judge, request: Request, facts: Facts) -> str | None:
+    others = (judge.api_of(replace(request, method=method)) for method in facts.overrides)
+    return judge.api_of(request) or next(filter(None, others), None)
+
+
+def _question(case: Case) -> Question | None:
+    request, facts, found = case.request, case.facts, dict(case.facts.found)
+    secrets = {*case.carried, *(case.swappable("websocket") if facts.is_upgrade else ())}
+    refs, tools = (
+        tuple(each for each in sorted(found.get(key, ())) if each[0] != UNREADABLE) for key in (PUSH, TOOLS)
+    )
+    method = " as ".join((request.method, *facts.overrides))
+    asked = Question(
+        method, request.host, request.port, request.path, tuple(sorted(secrets)), refs, tools, facts.content
+    )
+    return None if asked == facts.answered else asked
 
 
 def _allowed(
@@ -93,6 +121,8 @@ def _allowed(
     )
     if decision.reason is Reason.DENIED_BY_RULE or judge.policy.mode == "none":
         raise Refusal(decision)
+    if judge.policy.ask or judge.policy.asks_the_rest:
+        decision = _with_asking(judge, request, decision)
     bound = {secret.name: secret for secret, _ in judge.rules_for(request.host, request.port).bindings}
     for name in carried:
         _check_destination(snapshot, name, request, is_bound=name in bound)
@@ -128,6 +158,26 @@ def _by_rules(judge: Judge, request: Request, facts: Facts) -> tuple[Decision, L
             )
             return followed, link
     return decision, None
+
+
+def _with_asking(judge: Judge, request: Request, decision: Decision) -> Decision:
+    """An answer can do only what an allow rule with no `private` could. Every later check still applies."""
+    rule, is_unmatched = judge.asked_by(request), decision.reason in (Reason.NOT_ALLOWED, Reason.NOT_HTTP)
+    if not (rule or (is_unmatched and judge.policy.asks_the_rest)):
+        return decision
+    if is_unmatched and request.method:
+        decision = judge.if_answered.decide(request)
+    elif is_unmatched:
+        rules = judge.rules_for(request.host, request.port)
+        if rules.deny or rules.bindings or rules.allow:  # what passed unread would get round them
+            return decision
+        if tunnel := judge.if_answered.decide_tunnel(request.host, request.port):
+            decision = tunnel if request.tls or tunnel.protocol == "tcp" else decision
+        elif not (rule or request.tls):
+            decision = Decision("allow", Reason.ALLOWED_BY_ANSWER, protocol="tcp")
+    if not decision.allowed:
+        return decision
+    return replace(decision, reason=Reason.ALLOWED_BY_ANSWER, rule=rule.origin if rule else "--ask")
 
 
 def _as_tunnel(judge: Judge, request: Request) -> Decision:

@@ -85,8 +85,10 @@ class Entry:
 
     def _write(self, record_type: str) -> None:
         fields = self._unwritten
-        for name in fields.keys() & {"host", "method", "path", "message"}:
+        for name in fields.keys() & {"host", "method", "path", "message", "error", "tool", "model"}:
             fields[name] = self._redact(str(fields[name]))
+        if isinstance(refs := fields.get("refs"), list):
+            fields["refs"] = list(map(self._redact, refs))
         if "path" in fields:
             fields["path"] = masked(str(fields["path"]))
         self._log.write({"type": record_type, **fields})

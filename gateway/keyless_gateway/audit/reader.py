@@ -25,10 +25,15 @@ FIELDS = (
 )
 _EMPTY_ROW = {**dict.fromkeys(FIELDS), "scrubbed": 0}
 _TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys((*FIELDS, "message", "error", "failure", "detail", "address"), (str,)),
+    **dict.fromkeys(
+        (*FIELDS, "message", "error", "failure", "detail", "address", "tool", "model", "answered_by"), (str,)
+    ),
     **dict.fromkeys(("id", "port", "status", "sent", "received", "scrubbed"), (int,)),
-    **dict.fromkeys(("secrets", "carried", "unswapped", "advice", "lfs", "graphql"), (list,)),
-    "ms": (int, float),
+    **dict.fromkeys(
+        ("secrets", "carried", "unswapped", "advice", "lfs", "graphql", "mutations", "refs"), (list,)
+    ),
+    **dict.fromkeys(("ms", "cost_usd"), (int, float)),
+    "tokens": (dict,),
 }
 
 

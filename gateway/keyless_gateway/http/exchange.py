@@ -15,9 +15,10 @@ from keyless_gateway.errors import AuditError, Broken, Refusal, fault, ungrouped
 from keyless_gateway.http import requests
 from keyless_gateway.http.channel import Channel
 from keyless_gateway.http.outgoing import Outgoing
-from keyless_gateway.http.refusals import refusal_response
+from keyless_gateway.http.refusals import as_git_report, refusal_response
 from keyless_gateway.http.relay import Relay
 from keyless_gateway.http.upstreams import Upstreams
+from keyless_gateway.inspectors import push, tools
 from keyless_gateway.passage import Passage
 from keyless_gateway.session import Session
 from keyless_policies.decide import Decision, Request, deny
@@ -103,6 +104,8 @@ class Exchange:
             self._is_upgrade,
             head.headers.get("content-type", "").lower() if has_body else "",
             session.links.to(self._passage.request),
+            is_mcp=has_body and any(name in head.headers for name in tools.HEADERS),
+            content=head.headers.get("content-length", "") if has_body else "",
         )
 
     async def _forward(self) -> None:
@@ -125,6 +128,8 @@ class Exchange:
                 self._entry.decided(grant.decision)
                 await self._outgoing.inspect(grant)
                 continue
+            if await passage.wait_for_leave(grant):
+                continue
             passage.commit(grant)
             if due := passage.due(grant):
                 await passage.renew(due[0])
@@ -134,7 +139,7 @@ class Exchange:
             self._upstream = upstream = self._upstream or await upstreams.open(passage)
             dialled = upstreams.dialled(upstream)
             passage.learn(dialled.at(passage.facts))
-            if (grant := passage.grant()).way == dialled.way and not (grant.unread or passage.due(grant)):
+            if (grant := passage.grant()).way == dialled.way and passage.may_leave(grant):
                 return upstream, grant
 
     async def _relay(self, upstream: Channel, grant: Grant) -> None:
@@ -146,7 +151,16 @@ class Exchange:
         if dialled.forwarder:
             requests.to_proxy_form(head, grant.request, dialled.forwarder)
         self._passage.leave(grant)
-        relay = Relay(self._client, upstream, self._outgoing, self._session, self._entry, grant, dialled)
+        relay = Relay(
+            self._client,
+            upstream,
+            self._outgoing,
+            self._session,
+            self._entry,
+            grant,
+            dialled,
+            self._passage.meter,
+        )
         try:
             await relay.run(head)
         finally:
@@ -157,12 +171,18 @@ class Exchange:
         self._record(decision)
         self._release_upstream()
         if client.sent_head:
-            if client.ends_by_closing and not client.sent_all:  # a clean close would pass for the body's end
+            # A clean close would pass for the body's end.
+            if client.ends_by_closing and not (client.sent_all or client.switched):
                 client.peer.abort()
             return
+        facts = self._passage.facts
+        if report := decision.reason.status == 403 and push.report(facts, f"keyless: {decision.message}"):
+            while await client.read():  # git reads no answer until its whole pack has gone
+                pass
         await client.writable()
         http1 = not client.peer.layer.multiplexed
-        response = refusal_response(decision, close=http1 and not client.received_all)
+        response = refusal_response(decision, close=http1 and not client.received_all, rpc_id=facts.rpc_id)
+        response = as_git_report(response, report) if report else response
         body = b"" if client.request.method == "HEAD" else response.raw_content or b""
         self._entry.status = response.status_code
         client.send_head(response, has_body=bool(body))

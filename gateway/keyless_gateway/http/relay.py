@@ -1,6 +1,6 @@
 """Moves an allowed request's body up and its response down, each as fast as the other end reads."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from wsproto.utilities import generate_accept_token
 
 from keyless_gateway.admission.grants import Grant
 from keyless_gateway.audit.entry import Entry
+from keyless_gateway.budgets import Meter
 from keyless_gateway.company_proxy import refused_by
 from keyless_gateway.dialler import Dialled
 from keyless_gateway.errors import Broken, Refusal, refusal, ungrouped
@@ -18,6 +19,7 @@ from keyless_gateway.http import inspecting, requests
 from keyless_gateway.http.channel import Channel, is_unframed
 from keyless_gateway.http.outgoing import Outgoing
 from keyless_gateway.http.websockets import WebSocket
+from keyless_gateway.inspectors.documents import Documents
 from keyless_gateway.inspectors.seam import Reply
 from keyless_gateway.scrub.needle import Needle
 from keyless_gateway.scrub.response import ResponseScrubber
@@ -38,6 +40,7 @@ class Relay:
     entry: Entry
     grant: Grant
     dialled: Dialled
+    meter: Meter
 
     async def run(self, head: Request) -> None:
         client, upstream = self.client, self.upstream
@@ -81,15 +84,19 @@ class Relay:
         hold = partial(self.session.quotas.hold, self)
         try:
             response = await upstream.response()
-            if self.grant.watching:
+            if self.grant.watching or self.meter.is_running:
                 reply = self._reply(response)
                 data, self.entry.scrubbed = await inspecting.rewritten(reply, upstream, hold)
                 self.entry.received = len(data)
         except Broken as error:
             raise self._failed(f"gave no whole response: {error}") from None
         was_unframed, scrubber = is_unframed(response), self._scrubber_for(response)
+        usage, edit, watch = self._readers(reply) if reply else (None, None, None)
         scrubbing = scrubber and ResponseScrubber(scrubber, response, has_body=upstream.has_body)
-        watch = reply and inspecting.watching(reply)
+
+        def passed_on(data: bytes, is_last: bool) -> Iterable[bytes]:
+            return scrubbing.feed(data, is_last=is_last) if scrubbing else (data,)
+
         try:
             if response.status_code == 101:
                 return await self._websocket(response)
@@ -100,14 +107,18 @@ class Relay:
             while data := data or await self._read():
                 if watch:
                     await self._send(watch(data))
-                await self._send(
-                    scrubbing.feed(data, is_last=upstream.received_all and not upstream.unread)
-                    if scrubbing
-                    else (data,)
-                )
-                if scrubbing:
-                    hold(scrubbing.held)
+                if edit:
+                    await self._send(each for piece in edit.feed(data) for each in passed_on(piece, False))
+                else:
+                    await self._send(passed_on(data, upstream.received_all and not upstream.unread))
+                if scrubbing or usage:
+                    hold((scrubbing.held if scrubbing else 0) + (len(usage.held) if usage else 0))
                 data = b""
+            if edit:
+                await self._send(passed_on(edit.finish(), True))
+            if usage:
+                usage.finish()
+                self.meter.end_response()
             if scrubbing:
                 await client.write(scrubbing.finish())
                 if upstream.trailers:
@@ -115,6 +126,19 @@ class Relay:
             client.finish(upstream.trailers)
         finally:
             self.entry.scrubbed += scrubbing.count if scrubbing else 0
+
+    def _readers(
+        self, reply: Reply
+    ) -> tuple[Documents | None, inspecting.Editing | None, Callable[[bytes], Iterator[bytes]] | None]:
+        """What counts its usage, what changes it, and what only looks."""
+        head, call = reply.head, self.grant.facts.call
+        if head.status_code == 101 or not self.upstream.has_body:
+            return None, None, inspecting.watching(reply, [])
+        is_counted = self.meter.is_running and head.status_code < 300
+        usage = self.meter.reader(head.headers.get("content-type", "")) if is_counted else None
+        editors = [usage] if usage and call and call.hides_usage else []
+        watch = inspecting.watching(reply, [usage.feed] if usage and not editors else [])
+        return usage, inspecting.editing(reply, editors), watch
 
     @property
     def _scrubber(self) -> Scrubber | None:
@@ -146,8 +170,9 @@ class Relay:
         if client.has_body or not (requests.wants_websocket(request) and accepted):
             raise self._failed("switched to a protocol other than WebSocket")
         extensions = response.headers.get("sec-websocket-extensions", "")
-        outgoing = self.outgoing if self.grant.swappable("websocket") else None
-        socket = WebSocket(extensions, outgoing, self._scrubber, self.entry, self.session.quotas)
+        outgoing = self.outgoing if self.grant.api or self.grant.swappable("websocket") else None
+        meter = self.meter if self.grant.api else None
+        socket = WebSocket(extensions, outgoing, self._scrubber, meter, self.entry, self.session.quotas)
         await self._send_head(response, has_body=False)
         client.switch_protocols()
         self.upstream.switch_protocols()

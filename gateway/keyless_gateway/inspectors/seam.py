@@ -1,14 +1,15 @@
 """What an inspector is asked, and what it is given."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import parse_qsl
 
+import jiter
+
 from keyless_gateway import limits
-from keyless_gateway.admission.facts import Link
+from keyless_gateway.admission.facts import Facts, Link
 from keyless_gateway.admission.grants import Case, Grant
 from keyless_gateway.admission.heads import Finder
 from keyless_gateway.errors import Refusal, body_too_large, refusal
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
     from keyless_gateway.secrets.sigv4 import Signer
 
-type Watcher = Callable[[bytes], None]  # given each piece of a body, decompressed, before the sandbox is
+type Watcher = Callable[[bytes], object]  # given each piece of a body, decompressed, before the sandbox is
+type Enough = Callable[[bytearray], bool]  # given all of a body that has come so far
 
 
 @dataclass
@@ -32,15 +34,17 @@ class Submission:
     body: bytes  # empty, unless an inspector needs it
     find_placeholders: Finder
     placeholder_signer: Callable[[str, bytes], "Signer"]
+    most_bytes: int = limits.BODY_BYTES
+    start: bytes = b""  # of the body, decompressed, for an inspector that needs no more
 
     @cached_property
     def plain(self) -> bytes:
         try:
-            plain = decode_whole(self.head.headers.get("content-encoding", ""), self.body, limits.BODY_BYTES)
+            plain = decode_whole(self.head.headers.get("content-encoding", ""), self.body, self.most_bytes)
         except Refusal:
             raise unreadable("its body does not decompress as gzip, deflate, br or zstd") from None
         if plain is None:
-            raise body_too_large()
+            raise body_too_large(self.most_bytes)
         return plain
 
     @property
@@ -54,10 +58,7 @@ class Submission:
         return pairs_in(self.head.data.path.partition(b"?")[2])
 
     def as_json(self) -> Any:
-        try:
-            return json.loads(self.plain.decode(), object_pairs_hook=_with_no_twins)
-        except (ValueError, RecursionError):
-            raise unreadable("its body is not JSON in UTF-8, with each key given once") from None
+        return parse_json(self.plain)
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,20 @@ class Rewriter(Protocol):
         """The body is decompressed. The reply's head may be changed too."""
 
 
+class Editor(Protocol):
+    """Changes a response as it streams, decompressed, before it is scrubbed."""
+
+    def feed(self, piece: bytes) -> bytes: ...
+
+    def finish(self) -> bytes: ...
+
+
 class Inspector:
     """What it cannot read, or could read in two ways, it refuses by raising Refusal."""
 
     name: str  # the key of its facts, and of the rules' condition on them
+    judges = False  # whether a request that it has not read could get round a rule
+    most_bytes = limits.BODY_BYTES
     guards = False  # whether a response that it has not seen could hold a credential
 
     def wants_request(self, case: Case) -> bool:
@@ -96,6 +107,21 @@ class Inspector:
     def read_request(self, case: Case, submission: Submission) -> frozenset[str]:
         raise NotImplementedError
 
+    def start_needed(self, case: Case) -> Enough | None:
+        """For one that needs no whole body: says when enough of it has come."""
+        return None
+
+    def facts_from(self, case: Case, submission: Submission, facts: Facts) -> Facts:
+        return self.with_found(facts, self.read_request(case, submission))
+
+    def with_found(self, facts: Facts, found: frozenset[str]) -> Facts:
+        return replace(facts, found=(*facts.found, (self.name, found)))
+
+    def row_fields(self, named: frozenset[str] | None, facts: Facts) -> dict[str, object]:
+        """`named` is what the host's rules name, if any has this key."""
+        found = dict(facts.found)[self.name]
+        return {} if named is None else {self.name: sorted(self.recordable(named, found))}
+
     def recordable(self, named: frozenset[str], found: frozenset[str]) -> frozenset[str]:
         """What the log may say of its facts, given those that the host's rules name. Bodies are not recorded."""
         return found & named
@@ -105,6 +131,9 @@ class Inspector:
         return frozenset()
 
     def rewriter(self, wanted: frozenset[str], reply: Reply) -> Rewriter | None:
+        return None
+
+    def editor(self, wanted: frozenset[str], reply: Reply) -> Editor | None:
         return None
 
     def watcher(self, wanted: frozenset[str], reply: Reply) -> Watcher | None:
@@ -125,7 +154,10 @@ def unreadable(why: str) -> Refusal:
     return refusal(Reason.BAD_REQUEST, f"The request has to be read to be judged, and {why}.")
 
 
-def _with_no_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError
-    return fields
+def parse_json(text: bytes) -> Any:
+    if len(text) > limits.JSON_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
+        raise unreadable(f"its body has over {limits.JSON_VALUES} commas and brackets")
+    try:
+        return jiter.from_json(text, catch_duplicate_keys=True, cache_mode="keys")
+    except ValueError:
+        raise unreadable("its body is not JSON in UTF-8, with each key given once") from None

@@ -180,7 +180,7 @@ class Vault:
         return placeholder
 
     def _opened(self, grant: Grant, swap: Sighting) -> _Slot:
-        if grant.snapshot is not self.snapshot or grant.unread or swap not in grant.swaps:
+        if grant.snapshot is not self.snapshot or grant.unread or grant.question or swap not in grant.swaps:
             raise StaleGrant
         return self._slots[swap.secret]
 

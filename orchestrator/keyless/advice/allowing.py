@@ -10,7 +10,7 @@ from keyless.host.files import write_whole
 from keyless.library.options import make_plan
 from keyless.spec.errors import UsageError
 from keyless.workspaces import acceptance
-from keyless_policies.coverage import covers, displaced_by, overlap
+from keyless_policies.coverage import caveats, covers, displaced_by
 from keyless_policies.editing import RuleData, data_of, inline, with_allowed
 from keyless_policies.load import parse_rule
 from keyless_policies.yamlfile import read_file
@@ -23,7 +23,12 @@ def add_rule(file: Path, data: RuleData) -> list[str]:
         plan = make_plan(file, {}, content=(content := read_file(file, str(file))))
         before = plan.policy
         for other in before.allow:
-            if covers(other, rule) and other.private >= rule.private and other.protocol == rule.protocol:
+            if (
+                covers(other, rule)
+                and other.private >= rule.private
+                and other.protocol == rule.protocol
+                and not rule.conditions
+            ):
                 return [f"that is already allowed, by {other.origin}"]
         added = [*map(data_of, displaced_by(before, rule)), data]
         make_plan(file, {}, content=(edited := with_allowed(content, str(file), added)))
@@ -33,12 +38,7 @@ def add_rule(file: Path, data: RuleData) -> list[str]:
             acceptance.accept(plan.settings, file.absolute(), edited)
     return [
         f"added to {file}: {', '.join(map(inline, added))}",
-        *(["nothing is allowed yet, as the mode is none"] if before.mode == "none" else []),
-        *(
-            f"the deny rule at {each.origin} still wins where it matches"
-            for each in before.deny
-            if overlap(each, rule)
-        ),
+        *caveats(before, rule),
     ]
 
 

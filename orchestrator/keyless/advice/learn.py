@@ -10,11 +10,13 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from keyless.advice.replay import is_policys, request_of
+from keyless.advice.replay import is_policys, refs_of, request_of
 from keyless.host.text import printable
 from keyless.spec.errors import UsageError
 from keyless_gateway import Record, Row, read_records, rows
 from keyless_policies.addresses import Scope, scope_of
+from keyless_policies.apis import known_api
+from keyless_policies.conditions import DELETED, PUSH, TOOLS
 from keyless_policies.decide import Judge
 from keyless_policies.editing import RuleData, data_of, inline, rule_data
 from keyless_policies.errors import PolicyError
@@ -66,6 +68,11 @@ class _Use:
     )  # the methods that used each
     protocol: str | None = None
     private: bool = False
+    limits: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # its `push` and `tools`
+    tool_paths: _Paths = field(default_factory=_Paths)
+    push_paths: _Paths = field(default_factory=_Paths)
+    deleted: bool = False
+    api: str | None = None
 
     def rules(self, host: str, with_paths: bool) -> Iterator[RuleData]:
         if self.protocol:
@@ -78,7 +85,25 @@ class _Use:
             groups[tuple(sorted(paths.patterns)) if with_paths else ()].append(method)
         for patterns, group in groups.items():
             named = group if all(re.fullmatch(r"[A-Z][A-Z_-]*", method) for method in group) else []
-            yield rule_data(host, methods=named, paths=patterns, private=self.private)
+            yield rule_data(host, methods=named, paths=patterns, private=self.private, api=self.api)
+        if self.limits.get(PUSH) and not self.deleted:
+            push = sorted(each.removeprefix("refs/heads/") for each in self.limits[PUSH])
+            yield rule_data(
+                host,
+                methods=["POST"],
+                paths=sorted(self.push_paths.patterns),
+                push=push,
+                private=self.private,
+            )
+        if self.limits.get(TOOLS):
+            tools = sorted(self.limits[TOOLS])
+            yield rule_data(
+                host,
+                methods=["POST"],
+                paths=sorted(self.tool_paths.patterns),
+                tools=tools,
+                private=self.private,
+            )
 
 
 class Learner:
@@ -89,6 +114,7 @@ class Learner:
         self._judge: Judge | None = None
         self._allowed: dict[str, _Use] = defaultdict(_Use)
         self._secrets: dict[str, dict[str, _Use]] = defaultdict(lambda: defaultdict(_Use))
+        self._models: dict[str, set[str]] = defaultdict(set)
         self._refused: Counter[str] = Counter()
 
     def policy(self) -> str:
@@ -131,6 +157,19 @@ class Learner:
             return None
         method = request.method.upper()
         use.paths[method].add(request.path)
+        if refs := refs_of(row):
+            use.limits[PUSH].update(refs)
+            use.push_paths.add(request.path)
+            use.deleted |= refs != row["refs"] or any(
+                each.startswith(DELETED) for each in refs
+            )  # no `push` allows that
+        if row.get("tool"):
+            use.limits[TOOLS].update(re.sub(r"[*,]", "_", row["tool"]).split())
+            use.tool_paths.add(request.path)
+        if self._judge and not known_api(host):
+            use.api = use.api or self._judge.api_of(request)
+        for name in row["secrets"] if row.get("model") else ():
+            self._models[name].add(row["model"])
         for name in filter(str.isidentifier, row["secrets"] or ()):  # captured tokens come with their secret
             bound = self._secrets[name][place]
             known = self._judge.rules_for(host, request.port).bindings if self._judge else ()
@@ -161,11 +200,14 @@ class Learner:
         yield from _listed(
             "deny", (data_of(rule) for rule in before.deny if rule.paths or rule.methods or rule.conditions)
         )
+        yield from _listed("ask", map(data_of, before.ask))
         if self._secrets:
             yield "secrets:"
         for name, uses in sorted(self._secrets.items()):
             yield f"  {inline(name)}:"
             written = before.secrets[name].as_written if name in before.secrets else {}
+            if self._models[name] and "models" not in written:
+                written = {**written, "models": sorted(self._models[name])}
             yield from (f"    {key}: {inline(value)}" for key, value in written.items())
             yield from _listed(
                 "to", (rule for host, use in sorted(uses.items()) for rule in use.rules(host, True)), "    "

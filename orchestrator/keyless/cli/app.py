@@ -12,6 +12,7 @@ from keyless.version import VERSION
 _COMMANDS = {
     "run": "run",
     **dict.fromkeys(("up", "exec", "cp", "port", "ps", "stop", "rm", "gc"), "named"),
+    **dict.fromkeys(("asks", "answer", "allow"), "steering"),
     **{name: name for name in ("diff", "trial", "gateway", "doctor", "demo")},
     "ui": "log",
     **{name: name for name in ("log", "policy", "image")},

@@ -10,6 +10,7 @@ import typer
 if TYPE_CHECKING:
     from keyless.spec.plan import Plan
     from keyless.spec.settings import Settings
+    from keyless_policies.editing import RuleData
 
 _ONE, _MANY = str | None, list[str] | None
 
@@ -27,6 +28,11 @@ OPTIONS = {
     "allow": _option(_MANY, "Policy", "Allow a host.", "HOST"),
     "secret": _option(_MANY, "Policy", "Broker the variable NAME toward these hosts.", "NAME=HOST,..."),
     "mode": _option(_ONE, "Policy", "allowlist (the default), public or none.", "MODE", "--mode"),
+    "ask": _option(
+        bool | None, "Policy", "Hold what no rule decides, until you answer.", None, "--ask/--no-ask"
+    ),
+    "ask_timeout": _option(_ONE, "Policy", "How long a request waits for that. Default: 120.", "SECONDS"),
+    "budget": _option(_ONE, "Policy", "What its model requests may cost in all.", "USD"),
     "image": _option(_ONE, "Image", "Use this image as it is.", "IMAGE", "--image"),
     "from_": _option(_ONE, "Image", "Add git and Node to this Debian or Ubuntu image.", "IMAGE", "--from"),
     "dockerfile": _option(_ONE, "Image", "Build this Dockerfile, from its folder.", "FILE"),
@@ -74,6 +80,15 @@ OPTIONS = {
     "quiet": _option(bool | None, "Other", "Print no progress and no summary.", None, "-q", "--quiet"),
 }
 
+RULE_OPTIONS = {
+    "method": _option(_MANY, "Rule", "Only this method.", "METHOD", "--method"),
+    "path": _option(_MANY, "Rule", "Only this path.", "PATH", "--path"),
+    "push": _option(_MANY, "Rule", "Pushes may move this branch, and only those named.", "BRANCH"),
+    "tool": _option(_MANY, "Rule", "This MCP tool may be called, and only those named.", "NAME"),
+    "protocol": _option(_ONE, "Rule", "Not HTTP.", "tcp|tls"),
+    "private": _option(bool | None, "Rule", "It may be on a private network.", None, "--private"),
+}
+
 
 Backend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="docker or podman.")]
 
@@ -92,7 +107,9 @@ def with_options[F: Callable[..., None]](names: Collection[str] = OPTIONS) -> Ca
     def decorate(command: F) -> F:
         *own, _ = inspect.signature(command).parameters.values()
         added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=OPTIONS[name])
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=(OPTIONS | RULE_OPTIONS)[name]
+            )
             for name in names
         ]
         command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
@@ -100,6 +117,14 @@ def with_options[F: Callable[..., None]](names: Collection[str] = OPTIONS) -> Ca
         return command
 
     return decorate
+
+
+def rule_from(host: str, options: Mapping[str, Any]) -> "RuleData":
+    from keyless_policies.editing import rule_data
+
+    fields = {key: options[key] for key in ("push", "protocol", "private")}
+    methods = [each.upper() for each in options["method"] or ()]
+    return rule_data(host.strip(), methods=methods, paths=options["path"], tools=options["tool"], **fields)
 
 
 def plan_from(options: Mapping[str, Any]) -> "Plan":

@@ -14,7 +14,7 @@ from keyless.host.files import allow_many_descriptors
 from keyless.host.progress import Progress
 from keyless.host.text import printable, say
 from keyless.sandbox.calls import SandboxCalls
-from keyless.spec.command import TIMEOUT_CODE, Command, Exit, Process
+from keyless.spec.command import STOPPED_CODE, TIMEOUT_CODE, Command, Exit, Process
 from keyless.spec.plan import Plan
 from keyless_gateway import AuditError, ungrouped
 
@@ -71,7 +71,7 @@ async def run_in_foreground(plan: Plan, command: Sequence[str], prompt: str | No
         await sandbox.until_over()
         if not sandbox.container.gone.is_set():
             why.append(sandbox.why_stopping)
-            signals.exit_code = 128 + signal.SIGTERM if sandbox.was_stopped else TIMEOUT_CODE
+            signals.exit_code = STOPPED_CODE if sandbox.was_stopped else TIMEOUT_CODE
             nursery.cancel_scope.cancel()
 
     allow_many_descriptors()

@@ -176,7 +176,11 @@ def ps(as_json: JsonFlag = False) -> None:
             for place in Place.all(settings)
             if (record := place.read()) and not (record.unnamed and _is_in_use(place))
         ]
-        return named + [row(about["run"], about, None) for _, about in await running.unnamed(settings)]
+        return named + [
+            row(about["run"], about, None)
+            for _, about in await running.all_running(settings)
+            if about["name"] is None
+        ]
 
     settings = configure().settings
     rows = run_async(find)

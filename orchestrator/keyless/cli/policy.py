@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from keyless.advice.allowing import add_rule
+from keyless.advice.judging import judged
 from keyless.advice.learn import Learner
 from keyless.advice.replay import changed_verdicts
 from keyless.advice.template import template
@@ -20,9 +21,10 @@ from keyless.library.options import make_plan
 from keyless.spec.errors import UsageError
 from keyless.spec.settings import configure
 from keyless.workspaces import acceptance
-from keyless_gateway import Facts, Grant, Snapshot, admit, advised, read_rows
+from keyless_gateway import read_rows
 from keyless_policies import editing
-from keyless_policies.decide import Decision, Request
+from keyless_policies.apis import with_controls
+from keyless_policies.decide import Request, may_match
 from keyless_policies.model import Policy
 from keyless_policies.schema import PolicyDocument
 from keyless_policies.warnings import find_warnings
@@ -75,10 +77,13 @@ def check(
     counts = [counted(len(policy.allow), "allow rule"), counted(len(policy.deny), "deny rule")]
     counts.append(counted(len(policy.secrets), "secret"))
     print(printable(f"{file} is valid: mode {policy.mode}, {', '.join(counts)}"))
-    rules = [("deny", rule) for rule in policy.deny] + [("allow", rule) for rule in policy.allow]
+    rules = [(kind, rule) for kind in ("deny", "ask", "allow") for rule in getattr(policy, kind)]
     rules += [(f"{name} to", rule) for name, secret in policy.secrets.items() for rule in secret.to]
     for label, rule in () if against else rules:
         print(printable(f"  {label} {rule.describe()}  ({rule.origin})"))
+    for name, secret in () if against else policy.secrets.items():
+        for key in (key for key in ("models", "budget") if secret.as_written.get(key)):
+            print(printable(f"  {name} {key} {editing.inline(secret.as_written[key])}"))
     for registry in () if against else policy.registries:
         print(
             printable(f"  allow the registries of {registry.client}, found at the start  ({registry.origin})")
@@ -91,7 +96,7 @@ def check(
 
 def _replay(policy: Policy, log: Path) -> None:
     shown: set[int] = set()
-    changes = {"allow": 0, "deny": 0}
+    changes = {"allow": 0, "deny": 0, "ask": 0}
     for row, decision in changed_verdicts(policy, read_rows(log)):
         changes[decision.verdict] += 1
         request = f"{row['method'] or row['kind']} {row['host']}:{row['port']}{(row['path'] or '').partition('?')[0]}"
@@ -99,7 +104,10 @@ def _replay(policy: Policy, log: Path) -> None:
         if hash(line) not in shown:
             print(printable(line))
             shown |= {hash(line)} if len(shown) < _MOST_REMEMBERED else set()
-    print(f"{counted(changes['allow'], 'request')} would now be allowed, and {changes['deny']} refused")
+    print(
+        f"{counted(changes['allow'], 'request')} would now be allowed, and {changes['deny']} refused"
+        + f". {changes['ask']} would be asked about" * bool(changes["ask"])
+    )
     raise typer.Exit(NO if changes["deny"] else 0)
 
 
@@ -112,7 +120,7 @@ def test(file: File) -> None:
             f'{file} has no tests. Add one: tests: [{{request: "GET https://example.com/", expect: deny}}]'
         )
     for each in policy.tests:
-        decision = _decision(policy, Request.from_url(*each.request.split()), each.phase)
+        decision = judged(policy, Request.from_url(*each.request.split()), each.phase, **each.action)
         if decision.verdict != each.verdict:
             problem = f"expected {each.verdict}, got {decision.verdict} ({decision.rule or decision.reason})"
         elif each.secrets not in (None, decision.secrets):
@@ -131,10 +139,18 @@ def explain(
     method: Annotated[str, typer.Argument(metavar="METHOD", help="Such as GET.")],
     url: Annotated[str, typer.Argument(metavar="URL")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    push: Annotated[
+        list[str] | None, typer.Option(metavar="BRANCH", help="It pushes this. :NAME deletes.")
+    ] = None,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="It calls this MCP tool.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="It asks for this model.")] = None,
+    fetch: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="It has a provider fetch this.")
+    ] = None,
 ) -> None:
-    """Say what a policy does with one request. Exits with 0 if it is allowed, and 1 if not."""
+    """Say what a policy does with one request. Exits with 0 if it is allowed, and 1 if it is refused or asked about."""
     request, policy = Request.from_url(method, url), _load(file)
-    decision = _decision(policy, request)
+    decision = judged(policy, request, push=push or (), tool=tool, model=model, fetch=fetch or ())
     secrets = sorted(decision.secrets)
     if as_json:
         fields = {name: getattr(decision, name) for name in ("verdict", "reason", "rule", "message")}
@@ -147,6 +163,10 @@ def explain(
         say(
             f"a rule also looks at its body ({', '.join(sorted(decision.unread))}), which is not counted here"
         )
+    rules = [rule for rule in (*policy.deny, *policy.ask, *policy.allow) if may_match(rule, request)]
+    for key, option, given in (("push", "--push", push), ("tools", "--tool", tool)):
+        if not given and any(key in dict(rule.conditions) for rule in rules):
+            say(f"a rule has `{key}`: to try that, pass {option}")
     if any(policy.secrets[name].signs for name in secrets):
         say("once signed, it is refused if it is a call that issues credentials. That is not counted here")
     if policy.registries and not decision.allowed:
@@ -163,25 +183,10 @@ def learn(
 
 
 @app.command(cls=Command)
-def allow(
-    file: File,
-    host: Annotated[str, typer.Argument(metavar="HOST")],
-    method: Annotated[
-        list[str] | None, typer.Option("--method", metavar="METHOD", help="Only this method.")
-    ] = None,
-    path: Annotated[list[str] | None, typer.Option("--path", metavar="PATH", help="Only this path.")] = None,
-    protocol: Annotated[str | None, typer.Option(metavar="tcp|tls", help="Not HTTP.")] = None,
-    private: Annotated[bool, typer.Option("--private", help="It may be on a private network.")] = False,
-) -> None:
+@flags.with_options(flags.RULE_OPTIONS)
+def allow(file: File, host: Annotated[str, typer.Argument(metavar="HOST")], **options: Any) -> None:
     """Add a rule, keeping comments and layout. Running sandboxes follow at once."""
-    data = editing.rule_data(
-        host.strip(),
-        methods=[each.upper() for each in method or ()],
-        paths=path,
-        protocol=protocol,
-        private=private,
-    )
-    for line in add_rule(file, data):
+    for line in add_rule(file, flags.rule_from(host, options)):
         say(line)
 
 
@@ -203,17 +208,7 @@ def accept(
     print("accepted")
 
 
-def _decision(policy: Policy, request: Request, phase: str | None = None) -> Decision:
-    """For a request that carries nothing."""
-    snapshot = Snapshot.of(policy, phase)
-    verdict = admit(snapshot, request, Facts())
-    return (
-        verdict.decision
-        if isinstance(verdict, Grant)
-        else advised(snapshot, request, Facts(), verdict.decision)
-    )
-
-
 def _load(file: Path) -> Policy:
     """With the rules of the agent that it names."""
-    return make_plan(file, {}).policy
+    plan = make_plan(file, {})
+    return with_controls(plan.policy, plan.settings)

@@ -23,6 +23,8 @@ _MOST_LINES = 6
 def explain_ending(ending: Exit) -> None:
     if ending.outcome == "timeout":
         say("the command was ended at its time-out")
+    elif ending.outcome == "budget":
+        say(f"the agent has ended. {ending.why}")
     elif ending.oom_kills:
         who = "the command" if ending.outcome == "oom" else "a process"
         say(f"{who} ran out of memory: raise --memory")

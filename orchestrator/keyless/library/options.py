@@ -1,13 +1,14 @@
 """Turns a caller's policy and keyword options into a plan."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 from keyless.agents.definitions import BUILT_IN, load_agent
 from keyless.agents.logins import SignedIn, sign_in
+from keyless.spec.ask import Ask, OnAsk, Reply
 from keyless.spec.errors import UsageError
 from keyless.spec.plan import Plan
 from keyless.spec.settings import Configuration, as_data, configure
@@ -56,6 +57,10 @@ class Options(TypedDict, total=False):
     reveal: _Texts
     env: Mapping[str, str]
     setup: _Texts
+    ask: bool
+    ask_timeout: float | str
+    on_ask: Callable[[Ask], Reply | Awaitable[Reply]]
+    budget: float | str
     timeout: float | str
     idle_timeout: float | str
     root: bool
@@ -110,8 +115,17 @@ def make_plan(
         given=normalised(policy, options, spelling),
         phase=(options.get("phase") or "main").lower(),
         environ=environ,
+        on_ask=_on_our_loop(options["on_ask"]) if options.get("on_ask") else None,
     )
     return _with_agent(plan, signed) if signed else plan
+
+
+def _on_our_loop(callback: Callable[[Ask], Reply | Awaitable[Reply]]) -> OnAsk:
+    from keyless.library import (
+        portal,  # it brings trio, which the commands that only read a policy do without
+    )
+
+    return portal.calling_back(callback)
 
 
 def published(port: object, origin: str) -> Published:
@@ -135,7 +149,7 @@ def _sorted_out(options: Mapping[str, Any], spelling: str) -> tuple[Flags, dict[
     given = {
         name.rstrip("_"): value
         for name, value in options.items()
-        if value not in (None, [], ()) and name not in ("audit", "phase", "environ", "quiet")
+        if value not in (None, [], ()) and name not in ("audit", "phase", "environ", "quiet", "on_ask")
     }
 
     def texts(name: str) -> tuple[str, ...]:

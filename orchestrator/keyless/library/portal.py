@@ -1,12 +1,14 @@
 """The background thread whose trio loop runs every sandbox of this process, and their gateway."""
 
 import asyncio
+import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
+from typing import cast
 
 import trio
 
@@ -89,3 +91,27 @@ async def call_async[T](work: Callable[[], Awaitable[T]]) -> T:
             await done.wait()
         raise
     return job.future.result()
+
+
+def calling_back[A, T](callback: Callable[[A], T | Awaitable[T]]) -> Callable[[A], Awaitable[T]]:
+    """A plain function runs in a thread, and an async one on the loop from which this is called."""
+    token = trio.lowlevel.current_trio_token() if trio.lowlevel.in_trio_task() else None
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        loop = None
+
+    def call(argument: A) -> T:
+        async def finish() -> T:
+            return await cast(Awaitable[T], result)
+
+        if not inspect.isawaitable(result := callback(argument)):
+            return result
+        if token:
+            return trio.from_thread.run(finish, trio_token=token)
+        return asyncio.run_coroutine_threadsafe(finish(), loop).result() if loop else asyncio.run(finish())
+
+    async def in_a_thread(argument: A) -> T:
+        return await trio.to_thread.run_sync(call, argument, abandon_on_cancel=True)
+
+    return in_a_thread

@@ -1,7 +1,7 @@
 """A sandbox that this process owns."""
 
 import posixpath
-from collections.abc import AsyncIterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from keyless.sandbox.egress import Egress
 from keyless.sandbox.furnishing import ForClients
 from keyless.sandbox.ports import Ports
 from keyless.services.running import Running
-from keyless.spec.command import CHUNK_BYTES, USUAL_PATH, Command, Exit, Process, Sink
+from keyless.spec.command import CHUNK_BYTES, STOPPED_CODE, USUAL_PATH, Command, Exit, Process, Sink
 from keyless.spec.errors import UsageError
 from keyless.spec.furniture import ROOT, UID
 from keyless.spec.plan import Plan
@@ -29,8 +29,11 @@ from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.private import refuse_real_values
 from keyless.workspaces.search import Search
 from keyless.workspaces.sharing import Sharing
-from keyless_gateway import Row, read_rows
+from keyless_gateway import Row, read_rows, ungrouped
+from keyless_policies.additions import Addition
 from keyless_policies.model import Policy
+
+_LAST_WORDS_SECONDS = 2
 
 
 def workdir_of(plan: Plan, image: Image) -> str:
@@ -107,7 +110,9 @@ class LiveSandbox:
             cwd=self._whole(command.cwd or self.workdir),
             env={**env, **self.container.env, **self.session.variables, **command.env},
         )
-        return _Watched(GuestProcess(self.container, command), self, command.keeps_awake)
+        agent = self.plan.agent
+        is_agent = bool(agent and command.argv[0] in (agent.interactive[0], agent.prompt[0]))
+        return _Watched(GuestProcess(self.container, command), self, command.keeps_awake, is_agent)
 
     async def agent_command(self, prompt: str | None, choices: Mapping[str, Any]) -> tuple[list[str], str]:
         """With what to tell the user. `choices` are settings, in place of its own. With no agent, it is empty."""
@@ -128,6 +133,15 @@ class LiveSandbox:
 
     async def publish(self, port: int, host_port: int | None) -> int:
         return self.ports.publish(port, host_port)
+
+    async def asks(self) -> list[dict[str, Any]]:
+        return [{**each, "run": self.run_id, "sandbox": self.plan.name} for each in self.session.asks()]
+
+    async def answer(self, ask: str, allows: bool, always: bool, by: str) -> bool:
+        return self.session.answer(ask, allows=allows, always=always, by=by)
+
+    async def allow(self, additions: Sequence[Addition]) -> None:
+        await self._egress.allow(additions)
 
     def stop(self, why: str) -> None:
         """Its owner then takes it down in the usual order."""
@@ -245,13 +259,18 @@ class LiveSandbox:
 class _Watched:
     """A process that tells its sandbox of its activity."""
 
-    def __init__(self, process: Process, sandbox: LiveSandbox, keeps_awake: bool) -> None:
+    def __init__(
+        self, process: Process, sandbox: LiveSandbox, keeps_awake: bool, is_agent: bool = False
+    ) -> None:
         self.signal, self.resize = process.signal, process.resize
         self._process = process
         self._sandbox = sandbox
         self._keeps_awake = keeps_awake
+        self._is_agent = is_agent
 
     async def run(self, stdin: AsyncIterable[bytes] | None, stdout: Sink, stderr: Sink) -> Exit:
+        ending: Exit | None = None
+
         def watched(sink: Sink) -> Sink:
             async def write(data: bytes) -> None:
                 with self._sandbox.busy():
@@ -259,6 +278,20 @@ class _Watched:
 
             return write
 
+        async def end_with_its_budget() -> None:
+            """An agent would go on trying, or sit at its prompt."""
+            nonlocal ending
+            why = await self._sandbox.session.until_a_budget_refuses()
+            ending = Exit(STOPPED_CODE, "budget", why=why)
+            nursery.cancel_scope.relative_deadline = _LAST_WORDS_SECONDS
+
         self._sandbox.touch()
-        with self._sandbox.busy() if self._keeps_awake else nullcontext():
-            return await self._process.run(stdin, watched(stdout), watched(stderr))
+        with self._sandbox.busy() if self._keeps_awake else nullcontext(), ungrouped():
+            async with trio.open_nursery() as nursery:
+                if self._is_agent:
+                    nursery.start_soon(end_with_its_budget)
+                own = await self._process.run(stdin, watched(stdout), watched(stderr))
+                ending = replace(ending, code=own.code) if ending and own.code else own
+                nursery.cancel_scope.cancel()
+        assert ending
+        return ending

@@ -1,8 +1,8 @@
 """Brings a sandbox up, in the order that its promises need, and takes it down again."""
 
 import json
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,13 +33,19 @@ from keyless.workspaces.sharing import Sharing
 from keyless.workspaces.workspace import Run, Workspace
 from keyless_certs import trust
 from keyless_gateway import SecretError, SessionHandle, is_own_port, ungrouped
+from keyless_policies.apis import reaches_a_model
 from keyless_policies.host_ports import idle_rules, with_host_ports
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
 
 
 @asynccontextmanager
-async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSandbox]:
+async def open_sandbox(
+    plan: Plan,
+    progress: Progress,
+    reachable: Callable[[LiveSandbox], AbstractAsyncContextManager[object]] = nullcontext,
+) -> AsyncIterator[LiveSandbox]:
+    """`reachable` is entered before anything runs in it, so that what that asks can be answered."""
     settings, is_local = plan.settings, plan.settings.backend == backends.LOCAL
     if plan.problem:
         raise SecretError(plan.problem)
@@ -48,6 +54,19 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     mounts = Mounts(plan, progress.warn)
     egress = await Egress.prepare(plan, mounts.writable, progress.warn)
     _check_options(plan, session := egress.session)
+    reached = (
+        *plan.policy.allow,
+        *plan.policy.ask,
+        *(rule for each in plan.policy.secrets.values() for rule in each.to),
+    )
+    if (
+        settings.budget is not None
+        and plan.policy.mode != "public"
+        and not any(map(reaches_a_model, reached))
+    ):
+        progress.warn(
+            "the budget counts nothing, as no rule is for a model API. Name one, as in `api: openai`"
+        )
     for line in plan.notes:
         progress.tell(line)
     closed = [str(private.real(path)) for path in private.own_files(plan)]
@@ -106,6 +125,7 @@ async def open_sandbox(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
             await sandbox.refurnish()  # the policy may have been saved while it started
             await _fill(sandbox, copy_out, progress)
             await stack.enter_async_context(conversations_kept(sandbox, progress))
+            await stack.enter_async_context(reachable(sandbox))
             sandbox.services = await companions.start(launch, container, background)
             sandbox.start_watching(background)
             if plan.volume and not plan.volume.is_new:

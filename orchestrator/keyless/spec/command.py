@@ -4,11 +4,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, M
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-type Outcome = Literal["exited", "timeout", "oom"]
+type Outcome = Literal["exited", "timeout", "oom", "budget"]
 type Sink = Callable[[bytes], Awaitable[None]]
 
 TIMEOUT_CODE = 124
 KILLED_CODE = 137
+STOPPED_CODE = 143
 CHUNK_BYTES = 256 * 1024
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -30,6 +31,7 @@ class Exit:
     code: int
     outcome: Outcome
     oom_kills: int = 0  # of any process in the sandbox, while the command ran
+    why: str = ""  # if a budget ended it
 
 
 class Process(Protocol):

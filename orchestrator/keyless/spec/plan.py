@@ -46,6 +46,7 @@ class Plan:
     volume: Volume | None = None
     store: Path | None = None  # a folder of ours, for what its workspace needs
     placeholders: Mapping[str, str] = field(default_factory=dict)  # from the sandbox's last start
+    on_ask: Any = field(default=None, repr=False)  # an OnAsk, which cannot cross to another process
     salt: str = field(default="", repr=False)  # for its masks
     environ: Mapping[str, str] | None = field(default=None, repr=False)  # for secrets, in place of that
 

@@ -74,3 +74,14 @@ def test_an_agent_of_ones_own(isolated):
     assert (prompt, alias, tail) == ("${K}$(id)", placeholder, placeholder[-4:])
     assert "needs a terminal" in keyless("run", "--agent", "mine", code=125).stderr
     assert "claude-code, codex, gemini, mine" in keyless("run", "--agent", "nonesuch", code=125).stderr
+
+
+def test_claude_code_is_stopped_by_its_budget(api, project, models):
+    flags = ["-p", api.policy({}), "--agent", "claude-code", "--mount", project, "--budget", "0.000001"]
+    done = keyless(
+        "run", *flags, "--timeout", "100", "--prompt", "work", env={"ANTHROPIC_API_KEY": KEY}, code=1
+    )
+    assert ("the agent has ended. The budget of the sandbox is spent" in done.stderr, len(models.bodies)) == (
+        True,
+        1,
+    )

@@ -139,3 +139,30 @@ def test_the_shell_completes_commands_and_runs(run):
         return keyless(env=env).stdout.split()
 
     assert (completed("keyless policy le"), completed("keyless log verify 2")) == (["learn"], [run.stem])
+
+
+CONTROLS = """
+use: [anthropic]
+allow: [{host: git.example.test, push: agent/*}, {host: mcp.example.test, tools: list_*}]
+ask: [{host: git.example.test, methods: DELETE}]
+secrets: {ANTHROPIC_API_KEY: {models: claude-sonnet-*, budget: {usd: 5}}}
+tests:
+  - {request: POST git.example.test/a/git-receive-pack, push: agent/a, expect: allow}
+  - {request: POST git.example.test/a/git-receive-pack, push: main, expect: deny}
+  - {request: POST mcp.example.test/mcp, tool: drop, expect: deny}
+  - {request: DELETE git.example.test/a, expect: ask}
+  - {request: POST api.anthropic.com/v1/messages, model: claude-sonnet-4-5, expect: allow}
+  - {request: POST api.anthropic.com/v1/messages, model: claude-opus-4-1, expect: deny}
+  - {request: POST api.anthropic.com/v1/messages, fetch: "https://out.example.test/", expect: deny}
+"""
+
+
+def test_the_policy_commands_know_what_a_request_does(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text(CONTROLS)
+    keyless("policy", "test", path)
+    assert "budget {usd: 5.0}" in keyless("policy", "check", path).stdout
+    assert (
+        "tool_refused"
+        in keyless("policy", "explain", path, "POST", "mcp.example.test/mcp", "--tool", "drop", code=1).stdout
+    )
+    jsonschema.validate(YAML(typ="safe").load(CONTROLS), json.loads(keyless("policy", "schema").stdout))

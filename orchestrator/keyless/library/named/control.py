@@ -83,7 +83,18 @@ class Control:
         match call:
             case "exec":
                 return await self._exec(channel, Command(**request))
-            case "list_dir" | "copy_in" | "copy_out" | "egress" | "catch_up" | "publish" | "agent_command":
+            case (
+                "list_dir"
+                | "copy_in"
+                | "copy_out"
+                | "egress"
+                | "catch_up"
+                | "publish"
+                | "agent_command"
+                | "asks"
+                | "answer"
+                | "allow"
+            ):
                 return await getattr(sandbox, call)(**request)
             case "read_file":
                 await channel.send(await sandbox.read_file(**request))
@@ -106,6 +117,7 @@ class Control:
             sandbox.touch()
         return {
             "run": sandbox.run_id,
+            "name": sandbox.plan.name,
             "owner": os.getpid(),
             "started": self._started,
             "command": list(sandbox.plan.command),

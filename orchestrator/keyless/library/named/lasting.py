@@ -30,14 +30,14 @@ async def open_unnamed(plan: Plan, progress: Progress) -> AsyncIterator[LiveSand
     """If it shares a folder, it has a name until its work is safe on the host."""
     settings = plan.settings
     if not (settings.copy_in or settings.copy_out or settings.mount):
-        async with open_sandbox(plan, progress) as sandbox, running.reachable(sandbox):
+        async with open_sandbox(plan, progress, running.reachable) as sandbox:
             yield sandbox
         return
     Mounts(plan, lambda _: None)  # what it refuses may be the state folder, so this comes before that is made
     place = Place.of(settings, name := f"run-{os.urandom(4).hex()}")
     with try_lock(place.lock):
         try:
-            async with open_at(place, name, plan, progress) as (sandbox, _), running.reachable(sandbox):
+            async with open_at(place, name, plan, progress) as (sandbox, _):
                 yield sandbox
         finally:
             if settling.is_settled(place):
@@ -87,7 +87,7 @@ async def open_at(
             plan = replace(
                 plan, volume=volume, store=place.folder, placeholders=record.placeholders, salt=record.salt
             )
-            async with open_sandbox(plan, progress) as sandbox:
+            async with open_sandbox(plan, progress, running.reachable) as sandbox:
                 settling.owe(place, sandbox)
                 remember()
                 is_ready = True

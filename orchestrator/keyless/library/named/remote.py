@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -19,6 +19,7 @@ from keyless.spec.command import Capture, Command, Exit, Process, Sink, chunks_o
 from keyless.spec.errors import SandboxLost, UsageError
 from keyless_gateway import Broken, Row, SocketStream, ungrouped
 from keyless_policies import transfer
+from keyless_policies.additions import Addition
 from keyless_policies.model import Policy
 
 
@@ -59,6 +60,19 @@ class RemoteSandbox:
 
     async def egress(self) -> list[Row]:
         return list((await self._ask("egress"))[0])
+
+    async def asks(self) -> list[dict[str, Any]]:
+        with suppress(SandboxLost):
+            return list((await self._ask("asks"))[0])
+        return []
+
+    async def answer(self, ask: str, *, allows: bool, always: bool, by: str) -> bool:
+        with suppress(SandboxLost):
+            return bool((await self._ask("answer", ask=ask, allows=allows, always=always, by=by))[0])
+        return False
+
+    async def allow(self, additions: Sequence[Addition]) -> None:
+        await self._ask("allow", additions=additions)
 
     async def about(self, *, touch: bool = False) -> dict[str, Any] | None:
         """None if it is not running."""

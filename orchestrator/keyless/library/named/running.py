@@ -22,7 +22,7 @@ _SHORTEST_ID = 6  # so that a mistyped name stops no run
 
 @asynccontextmanager
 async def reachable(sandbox: "LiveSandbox") -> AsyncIterator[None]:
-    """For one with no name. It runs all the same if the state folder is full."""
+    """It runs all the same if the state folder is full."""
     from keyless.library.named.control import (  # `ps` and `exec` do without all that it imports
         Control,
         listening,
@@ -39,7 +39,7 @@ async def reachable(sandbox: "LiveSandbox") -> AsyncIterator[None]:
             yield
 
 
-async def unnamed(settings: Settings) -> list[tuple[RemoteSandbox, dict[str, Any]]]:
+async def all_running(settings: Settings) -> list[tuple[RemoteSandbox, dict[str, Any]]]:
     """Each with what it says of itself."""
     found = []
     for path in sorted(settings.state_dir.glob(f"{_FOLDER}/*")):
@@ -51,14 +51,12 @@ async def unnamed(settings: Settings) -> list[tuple[RemoteSandbox, dict[str, Any
 
 
 async def find_run(settings: Settings, word: str) -> tuple[RemoteSandbox, dict[str, Any]] | None:
-    """An unnamed one, by the start or end of its id."""
-    if len(word) < _SHORTEST_ID:
-        return None
-    found = [
-        each
-        for each in await unnamed(settings)
-        if each[1]["run"].startswith(word) or each[1]["run"].endswith(word)
-    ]
+    """By its name, or the start or end of its id."""
+    every = await all_running(settings)
+    by_id = (each for each in every if each[1]["run"].startswith(word) or each[1]["run"].endswith(word))
+    found = [each for each in every if each[1]["name"] == word] or (
+        list(by_id) if len(word) >= _SHORTEST_ID else []
+    )
     if len(found) > 1:
         raise UsageError(f"{word} could be any of {len(found)} runs: give more of its id")
     return found[0] if found else None
@@ -68,3 +66,20 @@ def _remove_if_stale(path: Path) -> None:
     with suppress(OSError):
         if path.lstat().st_mtime < time.time() - _STALE_SECONDS:
             path.unlink()
+
+
+async def waiting_asks(settings: Settings) -> list[dict[str, Any]]:
+    return [
+        ask
+        for path in sorted(settings.state_dir.glob(f"{_FOLDER}/*"))
+        for ask in await RemoteSandbox(path).asks()
+    ]
+
+
+async def answer(settings: Settings, ask: str, *, allows: bool, always: bool, by: str) -> None:
+    for path in settings.state_dir.glob(f"{_FOLDER}/*"):
+        if await RemoteSandbox(path).answer(ask, allows=allows, always=always, by=by):
+            return
+    raise UsageError(
+        f"no request waits as {ask}: it has been answered or has timed out. `keyless asks` lists the others"
+    )
