@@ -25,20 +25,13 @@ if TYPE_CHECKING:
         read_public_key as read_public_key,
         signing_key as signing_key,
     )
+    from keyless_gateway.audit.files import is_live as is_live
     from keyless_gateway.audit.filters import Filter as Filter, names_in as names_in
-    from keyless_gateway.audit.reader import (
-        FIELDS as FIELDS,
-        Record as Record,
-        Row as Row,
-        is_live as is_live,
-        read_records as read_records,
-        read_rows as read_rows,
-        rows as rows,
-    )
-    from keyless_gateway.audit.review import Review as Review
+    from keyless_gateway.audit.following import follow as follow
+    from keyless_gateway.audit.reader import Reader as Reader, read_rows as read_rows
+    from keyless_gateway.audit.records import FIELDS as FIELDS, Record as Record, Row as Row
     from keyless_gateway.audit.summary import Summary as Summary
-    from keyless_gateway.audit.tail import Tail as Tail, follow as follow
-    from keyless_gateway.audit.verify import verify as verify
+    from keyless_gateway.audit.verify import Verdict as Verdict, verify as verify
     from keyless_gateway.audit.writer import now as now
     from keyless_gateway.errors import (
         AuditError as AuditError,
@@ -48,6 +41,9 @@ if TYPE_CHECKING:
         fault as fault,
         ungrouped as ungrouped,
     )
+    from keyless_gateway.exports.flows import write_flows as write_flows, write_har as write_har
+    from keyless_gateway.exports.ocsf import write_ocsf as write_ocsf
+    from keyless_gateway.exports.source import Source as Source
     from keyless_gateway.handle import (
         LogStatus as LogStatus,
         Recording as Recording,
@@ -62,6 +58,7 @@ if TYPE_CHECKING:
         is_own_port as is_own_port,
         private_folder as private_folder,
     )
+    from keyless_gateway.programs import Socket as Socket
     from keyless_gateway.secrets.placeholders import (
         make_placeholder as make_placeholder,
         well_known_prefix as well_known_prefix,
@@ -84,18 +81,23 @@ else:
         "admission.snapshot": "Snapshot",
         "admission.verdict": "admit",
         "audit.chain": "public_pem read_public_key signing_key",
+        "audit.files": "is_live",
         "audit.filters": "Filter names_in",
-        "audit.reader": "FIELDS Record Row is_live read_records read_rows rows",
-        "audit.review": "Review",
+        "audit.following": "follow",
+        "audit.reader": "Reader read_rows",
+        "audit.records": "FIELDS Record Row",
         "audit.summary": "Summary",
-        "audit.tail": "Tail follow",
-        "audit.verify": "verify",
+        "audit.verify": "Verdict verify",
         "audit.writer": "now",
         "errors": "AuditError Broken Refusal SecretError fault ungrouped",
+        "exports.flows": "write_flows write_har",
+        "exports.ocsf": "write_ocsf",
+        "exports.source": "Source",
         "handle": "LogStatus Recording SessionHandle open_session read_redactor",
         "limits": "LOG_BYTES",
         "names": "DEFAULT_POOL",
         "own_ports": "claim_port is_own_port private_folder",
+        "programs": "Socket",
         "secrets.placeholders": "make_placeholder well_known_prefix",
         "secrets.redactor": "Redactor",
         "server": "Incoming Query Wire load_protocols",

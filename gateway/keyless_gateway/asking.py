@@ -31,6 +31,7 @@ class _Waiting:
     shown: dict[str, Any]
     scope: object  # what `always` covers
     deadline: float
+    judge: object  # under a new policy, it stays only while a request waits
     requests: int = 0
     answer: _Answer | None = None
     done: trio.Event = field(default_factory=trio.Event)
@@ -106,7 +107,7 @@ class Desk:
             "method": redact(question.method)[:64],
             "host": redact(question.host),
             "port": question.port,
-            "path": masked(redact(question.path))[:2000],
+            "path": _shortened(masked(redact(question.path))),
             "secrets": list(question.secrets),
             "refs": [redact(each)[:500] for each in question.refs[:100]]
             + [f"and {len(question.refs) - 100} more"] * (len(question.refs) > 100),
@@ -116,7 +117,7 @@ class Desk:
         }
         self._session.log.note("ask", **shown)
         waiting = self._waiting[question] = _Waiting(
-            {**shown, "time": now()}, scope, trio.current_time() + self.patience
+            {**shown, "time": now()}, scope, trio.current_time() + self.patience, grant.snapshot.judge
         )
         self.on_ask(waiting.shown)
         return waiting
@@ -135,8 +136,20 @@ class Desk:
 
     def _drop_expired(self) -> None:
         self._waiting = {
-            key: each for key, each in self._waiting.items() if each.deadline > trio.current_time()
+            key: each
+            for key, each in self._waiting.items()
+            if each.deadline > trio.current_time()
+            and (each.requests or each.judge is self._session.snapshot.judge)
         }
+
+
+def _shortened(path: str) -> str:
+    """Its end can change what it means."""
+    return (
+        path
+        if len(path) <= 2000
+        else f"{path[:1000]} [{len(path) - 2000} characters left out] {path[-1000:]}"
+    )
 
 
 def _scope_of(grant: Grant, question: Question) -> tuple[object, str]:

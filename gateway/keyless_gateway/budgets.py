@@ -25,6 +25,7 @@ from keyless_policies.reasons import Reason
 
 _ROUNDING = 1e-9
 _LAST_MESSAGES = ("response.completed", "response.incomplete", "response.failed", "error")
+_FIRST_MESSAGE = "response.created"
 
 
 class Budgets:
@@ -94,6 +95,9 @@ class Meter:
         self._entry = entry
         self._turns: deque[_Turn] = deque()
         self._total = Spent()
+        self._uncounted = 0  # a socket's handshake, and its messages that ask for no answer
+        self._has_begun = False  # the provider is at work
+        self._is_tangled = False  # which answer belongs to which message can no longer be told
 
     @property
     def is_running(self) -> bool:
@@ -106,6 +110,8 @@ class Meter:
             self._turns.append(_Turn(grant.api, call, grant.purses, most))
             if grant.purses:
                 self._budgets.set_aside(grant.purses, most)
+        else:
+            self._uncounted += 1
 
     def reader(self, content_type: str) -> Documents:
         """Of a response. What it gives back lacks the usage, if only we asked for that."""
@@ -123,13 +129,25 @@ class Meter:
 
     def see_message(self, message: bytes) -> None:
         """From the provider, on a WebSocket."""
-        if self._turns and any(kind.encode() in message for kind in _LAST_MESSAGES):
-            with suppress(ValueError, AttributeError, RecursionError):
-                if (kind := (event := json.loads(message)).get("type")) in _LAST_MESSAGES:
+        if not (self._turns and any(kind.encode() in message for kind in (_FIRST_MESSAGE, *_LAST_MESSAGES))):
+            return
+        with suppress(ValueError, AttributeError, RecursionError):
+            kind = (event := json.loads(message)).get("type")
+            if kind == _FIRST_MESSAGE:
+                self._has_begun = True
+            elif kind == "error":
+                self._is_tangled |= len(self._turns) > 1 or self._uncounted > 1
+                self.close(was_refused=not (self._has_begun or self._is_tangled))
+                self._has_begun = False
+            elif kind in _LAST_MESSAGES:
+                # Answers may end in any order, so the dearest stay set aside.
+                self._turns = deque(
+                    sorted(self._turns, key=lambda turn: (turn.most.usd or 0, turn.most.output))
+                )
+                if not (self._is_tangled and self._turns[0].purses):
                     self._turns[0].reported.see(event)
-                    # An error may concern a later message than the one that is being answered.
-                    if kind != "error" or len(self._turns) == 1:
-                        self._settle(was_refused=kind == "error")
+                self._settle()
+                self._has_begun = bool(self._turns)
 
     def close(self, *, was_refused: bool = False) -> None:
         while self._turns:

@@ -11,10 +11,12 @@ import trio
 from keyless_gateway import server
 from keyless_gateway.audit.chain import signing_key
 from keyless_gateway.audit.writer import AuditLog
+from keyless_gateway.capturing import Captures
 from keyless_gateway.carrying import carry_in
 from keyless_gateway.ledger import Ledger
 from keyless_gateway.names import DEFAULT_POOL
 from keyless_gateway.network import Network, SystemNetwork
+from keyless_gateway.programs import Socket
 from keyless_gateway.secrets.redactor import Redactor
 from keyless_gateway.secrets.vault import Vault
 from keyless_gateway.session import Session, about_policy
@@ -33,6 +35,7 @@ class Recording:
     most_bytes: int
     sandbox: str  # its name in each row
     about: Mapping[str, object]  # for the first record
+    capture: Path | None = None  # for heads and bodies, if they are to be kept
 
 
 class LogStatus(NamedTuple):
@@ -83,6 +86,8 @@ class SessionHandle:
         about = {**recording.about, **about_policy(self.policy)}
         log = AuditLog(recording.path, about, signing_key(recording.keys), recording.most_bytes)
         self._session.record_to(log, recording.sandbox)
+        if recording.capture:
+            self._session.captures = Captures(recording.capture, recording.most_bytes, self.redactor)
 
     def note(self, event: str, **details: object) -> None:
         """Records something that is not traffic. Raises AuditError."""
@@ -107,6 +112,10 @@ class SessionHandle:
     ) -> None:
         """A connection to a published port. `connect` gives its other end, or raises Broken."""
         await carry_in(self._session, visitor, connect, port, host_port)
+
+    def name_programs(self, identify: Callable[[Socket], Awaitable[str]]) -> None:
+        """It gives the name of the program that holds a socket, or nothing. No request waits for it."""
+        self._session.programs.identify = identify
 
     def take_questions(self, patience: float, on_ask: Callable[[dict[str, Any]], None]) -> None:
         """`on_ask` is told of each new one, and must not wait."""

@@ -100,14 +100,18 @@ class Passage:
 
     async def wait_for_leave(self, grant: Grant) -> bool:
         """For an answer, or for room in a budget. False if there was nothing to wait for."""
+        if not grant.question and self.session.budgets.has_room(grant):
+            return False
+        if not self._committed:  # for its row, if its client gives up
+            self.entry.set(
+                verdict="deny", reason=Reason.UNANSWERED if grant.question else Reason.LIMIT_REACHED
+            )
         if grant.question:
             with trio.CancelScope() as self._asking:
                 await self.session.desk.ask(grant, self.entry)
                 self.learn(replace(self.facts, answered=grant.question))
-        elif not self.session.budgets.has_room(grant):
-            await self.session.budgets.changed.park()
         else:
-            return False
+            await self.session.budgets.changed.park()
         return True
 
     def may_leave(self, grant: Grant) -> bool:

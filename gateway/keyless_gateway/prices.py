@@ -23,7 +23,7 @@ _SHAPES = {
     "input_tokens_details": ("openai", "responses", "usage"),
     "input_tokens": ("anthropic", "default", "usage"),
 }
-_TIERS = ("service_tier", "speed")
+_TIERS = {"service_tier": "service_tier", "serviceTier": "service_tier", "speed": "speed"}
 
 
 class Spent(NamedTuple):
@@ -42,6 +42,13 @@ def providers() -> dict[str, "Provider"]:
     from genai_prices.data_snapshot import get_snapshot
 
     return {provider.id: provider for provider in get_snapshot().providers}
+
+
+def tiers_in(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that change the price, of a request or of its usage."""
+    return {
+        name: fields[key][:40].lower() for key, name in _TIERS.items() if isinstance(fields.get(key), str)
+    }
 
 
 def is_known(api: str, model: str) -> bool:
@@ -75,10 +82,7 @@ def reported(api: str, models: tuple[str, ...], usage: Mapping[str, Any]) -> Spe
     try:
         for part in rounds if isinstance(rounds, list) and rounds else [usage]:
             counted, names = _usage(part), (str(part.get("model")), *models)
-            costs = (
-                _cost(api, name, counted, {key: usage[key] for key in _TIERS if key in usage})
-                for name in names
-            )
+            costs = (_cost(api, name, counted, tiers_in(usage)) for name in names)
             usd = next((cost for cost in costs if cost is not None), None)
             total = total.plus(Spent(int(counted.input_tokens), int(counted.output_tokens), usd))
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):

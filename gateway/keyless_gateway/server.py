@@ -11,6 +11,7 @@ import trio
 
 from keyless_gateway import dns, limits
 from keyless_gateway.errors import Broken, fault
+from keyless_gateway.programs import Socket
 from keyless_gateway.session import Session
 from keyless_gateway.streams import ByteStream
 from keyless_policies.decide import deny
@@ -21,6 +22,7 @@ class Incoming(NamedTuple):
     stream: ByteStream
     address: str  # the one that the sandbox connected to
     port: int
+    source: tuple[str, int] | None = None  # the sandbox's end
 
 
 class Query(NamedTuple):
@@ -48,7 +50,7 @@ async def serve(wire: Wire, session: Session) -> None:
     async with session.serving() as nursery:
         nursery.start_soon(_answer_queries, wire, session)
         while True:
-            nursery.start_soon(_serve_connection, await wire.accept(), session, slots)
+            nursery.start_soon(_serve_connection, await wire.accept(), session, slots, nursery)
 
 
 async def _answer_queries(wire: Wire, session: Session) -> None:
@@ -58,10 +60,14 @@ async def _answer_queries(wire: Wire, session: Session) -> None:
             await query.reply(reply)
 
 
-async def _serve_connection(incoming: Incoming, session: Session, slots: trio.CapacityLimiter) -> None:
+async def _serve_connection(
+    incoming: Incoming, session: Session, slots: trio.CapacityLimiter, nursery: trio.Nursery
+) -> None:
     from keyless_gateway.connection import Connection  # see load_protocols
 
-    stream, address, port = incoming
+    stream, address, port, source = incoming
+    if source and port != dns.PORT:
+        session.programs.ask_about(Socket(*source, address, port), nursery)
     host = session.names.host_at(address)
     work = (
         partial(dns.serve_stream, session, stream)

@@ -15,11 +15,13 @@ from keyless_gateway.asking import Desk
 from keyless_gateway.audit.entry import Entry, Kind
 from keyless_gateway.audit.writer import AuditLog
 from keyless_gateway.budgets import Budgets
+from keyless_gateway.capturing import Captures
 from keyless_gateway.errors import AuditError, SecretError
 from keyless_gateway.ledger import Ledger
 from keyless_gateway.links import Links
 from keyless_gateway.names import Names
 from keyless_gateway.network import Network
+from keyless_gateway.programs import CLAIM, Programs
 from keyless_gateway.quotas import Quotas
 from keyless_gateway.secrets.renewals import Renewals
 from keyless_gateway.secrets.vault import Vault
@@ -47,6 +49,8 @@ class Session:
         self.quotas = Quotas(ledger)
         self.budgets = Budgets(ledger)
         self.desk = Desk(self)
+        self.programs = Programs()
+        self.captures: Captures | None = None
         self.links = Links()
         self.names = Names(pool)
         self.passages: set[Passage] = set()
@@ -98,7 +102,9 @@ class Session:
 
     def entry(self, kind: Kind, host: str, port: int | None) -> Entry:
         whose = {"id": next(self._ids), "sandbox": self.name, "phase": self.snapshot.judge.phase}
-        return Entry(self.log, self.vault.redactor.text, **whose, kind=kind, host=host, port=port)
+        return Entry(
+            self.log, self.vault.redactor.text, CLAIM.get(), **whose, kind=kind, host=host, port=port
+        )
 
     def record(
         self, kind: Kind, host: str, port: int | None, decision: Decision, status: int | None = None

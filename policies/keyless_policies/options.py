@@ -235,6 +235,8 @@ class SandboxOptions(Section):
     """Seconds after which a request with no answer is refused."""
     budget: Dollars | None = None
     """What all its model requests together may cost, in US dollars."""
+    capture: bool = False
+    """Keep the heads and bodies of its requests and responses, for `keyless log export`."""
     timeout: Annotated[Seconds, Field(gt=0)] | None = None
     """Seconds after which the command is ended."""
     idle_timeout: Annotated[Seconds, Field(gt=0)] | None = None

@@ -191,6 +191,14 @@ type AllowRules = OneOrMany[Annotated[AllowSection, BeforeValidator(_host_alone,
 type DenyRules = OneOrMany[Annotated[DenySection, BeforeValidator(_host_alone, str | DenySection)]]
 
 
+def _no_switch(value: object) -> object:
+    if isinstance(value, str | bool) and str(value).lower() in ("true", "false", "yes", "no", "on", "off"):
+        raise ValueError(
+            "this takes rules. To ask about whatever no rule matches, write `sandbox: {ask: true}`"
+        )
+    return value
+
+
 class SourceSection(Section):
     env: VariableName | None = None
     """A variable of the process that runs keyless."""
@@ -341,7 +349,7 @@ class PolicyDocument(Section):
     """Package registries to let through, found when the sandbox starts."""
     deny: DenyRules = []
     """Requests to refuse, whatever else allows them."""
-    ask: AllowRules = []
+    ask: Annotated[AllowRules, BeforeValidator(_no_switch)] = []
     """Requests to hold until someone answers, even if a rule allows them."""
     secrets: Annotated[
         dict[VariableName, SecretSection],

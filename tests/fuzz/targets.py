@@ -1,5 +1,6 @@
 """The parsers that we wrote, each as a function of bytes that may raise only the errors that it names."""
 
+import io
 import json
 import re
 import tempfile
@@ -20,11 +21,8 @@ from keyless.guest.program.framing import CLOSE, DATA, DATAGRAM, NOTE, OPEN, WIN
 from keyless.spec.command import Capture as Output, Command
 from keyless.spec.errors import TaskError
 from keyless.trials.task import parse_config
-from keyless_gateway import dns, prices, proxy
+from keyless_gateway import Filter, Reader, Source, Summary, dns, prices, proxy, write_har, write_ocsf
 from keyless_gateway.admission.heads import read_head
-from keyless_gateway.audit.reader import read_rows
-from keyless_gateway.audit.review import Review
-from keyless_gateway.audit.verify import verify
 from keyless_gateway.errors import AuditError, Refusal
 from keyless_gateway.inspectors.documents import Documents
 from keyless_gateway.inspectors.graphql import mutations_in
@@ -123,7 +121,7 @@ def mcp_request(data):
 
 def graphql_mutations(data):
     with suppress(Refusal):
-        assert all(name.encode() in data for name in mutations_in([data.decode(errors="replace")]))
+        assert all(name.encode() in data for name in mutations_in(data.decode(errors="replace")))
 
 
 def model_request(data):
@@ -191,11 +189,12 @@ def policy_file(data):
 def audit_log(data):
     (path := Path(_folder().name, "log")).write_bytes(b'{"type":"run","format":1}\n' * (len(data) % 2) + data)
     with suppress(AuditError):
-        assert verify(path, SIGNER.public_key()).state != "sealed"
-        review = Review()
-        for row in read_rows(path):
-            review.add(row)
-        review.as_data()
+        reader, summary = Reader(path, SIGNER.public_key()), Summary()
+        reader.on_event = summary.add_event
+        json.dumps(summary.add_all(filter(Filter(words=("",)), reader.rows())).as_data(), allow_nan=False)
+        assert reader.verdict.state != "sealed"
+        for write in (write_har, write_ocsf):
+            write([Source(Reader(path), Filter(), None)], io.BytesIO())
 
 
 def task_file(data):
@@ -249,7 +248,7 @@ SEEDS = {
         b"upstream: {proxy: 'http://a:b@c:1', connect_to: {a.test: '[::1]:1'}}\ntests: [{request: GET a.test, expect: deny}]"
     ],
     audit_log: [
-        b'{"type":"begin","id":1,"time":"t","host":"a","secrets":["K"],"carried":[]}\n{"type":"end","id":1,"sent":9000000}\n'
+        b'{"type":"begin","id":1,"time":"t","host":"a","kind":"http","method":"GET","secrets":["K"],"carried":[]}\n{"type":"end","id":1,"sent":9000000}\n'
     ],
     task_file: [
         b'artifacts = ["/a"]\n[environment]\nmemory = "2G"\nallow_internet = true\n[[steps]]\nname = "a"\nmin_reward = 1\n'

@@ -76,6 +76,25 @@ async def test_an_answer_binds_no_secret_and_opens_nothing_denied_or_private():
         assert (got[0].reason, bench.dials) == ("private_address", [])
 
 
+async def test_only_the_same_body_is_a_repeat():
+    async with (
+        gateway(POLICY) as bench,
+        waiting(bench, *(post(bench, "/", body, host=OTHER) for body in (b"a", b"a", b"b"))) as (asks, _),
+    ):
+        assert sorted(each["requests"] for each in asks) == [1, 2]
+        for ask in asks:
+            answer(bench, ask, False)
+
+
+async def test_a_request_that_gives_up_has_a_verdict():
+    async with gateway(POLICY) as bench:
+        await (peer := await bench.http1(OTHER)).send(f"GET / HTTP/1.1\r\nHost: {OTHER}\r\n\r\n".encode())
+        while not bench.handle.asks():
+            await trio.sleep(0.005)
+        await peer.stream.aclose()
+        assert [(row["verdict"], row["reason"]) for row in await bench.rows()] == [("deny", "unanswered")]
+
+
 async def test_only_so_many_wait():
     async with gateway(POLICY) as bench:
         many = (bench.get(f"/{number}", host=OTHER) for number in range(limits.WAITING_QUESTIONS))

@@ -55,6 +55,10 @@ class Browser:
         eventually(lambda: condition(self.texts(selector)), seconds)
         return self.texts(selector)
 
+    def set_width(self, width, height=900):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.call("/goog/cdp/execute", cmd="Emulation.setDeviceMetricsOverride", params=size)
+
     def screenshot(self):
         return base64.b64decode(self.call("/screenshot", "GET"))
 

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from keyless.host import runs
 from keyless.spec.settings import configure
 from keyless_gateway import signing_key
+from keyless_gateway.audit.chain import HASH_FIELD, SUFFIX_BYTES, link
 from keyless_gateway.audit.writer import AuditLog, now
 
 SIGNER = Ed25519PrivateKey.from_private_bytes(bytes(32))
@@ -66,3 +67,31 @@ def add_many(log, requests, hosts):
             "allowed_by_rule" if number % 10 else "not_allowed",
             path=f"/{number}",
         )
+
+
+def _chained_anew(lines):
+    previous = b""
+    for line in lines:
+        previous = link(previous, body := line[:-SUFFIX_BYTES])
+        yield b'%b%b%b"}' % (body, HASH_FIELD, previous)
+
+
+def _edited(lines):
+    return [line.replace(b"h1.test", b"ok.test") for line in lines]
+
+
+# For a log from `add_many`, with the verdict that each must get.
+TAMPERINGS = {
+    "edited": (_edited, "tampered"),
+    "chained anew": (lambda lines: _chained_anew(_edited(lines)), "tampered"),
+    "dropped": (lambda lines: lines[:3] + lines[4:], "tampered"),
+    "no header": (lambda lines: lines[1:], "tampered"),
+    "reordered": (lambda lines: [*lines[:2], lines[3], lines[2], *lines[4:]], "tampered"),
+    "broken": (lambda lines: [*lines[:3], lines[3][:40], *lines[4:]], "tampered"),
+    "added": (lambda lines: [*lines, lines[3]], "tampered"),
+    "cut": (lambda lines: lines[:-1], "unsealed"),
+}
+
+
+def tamper(path, kind):
+    path.write_bytes(b"\n".join(TAMPERINGS[kind][0](path.read_bytes().splitlines())) + b"\n")

@@ -1,10 +1,12 @@
 """Whether a request may push these refs, or call these tools."""
 
+import re
 from dataclasses import replace
+from urllib.parse import quote, unquote
 
 from keyless_gateway.admission.facts import UNREADABLE
 from keyless_gateway.admission.grants import Case
-from keyless_gateway.errors import refusal
+from keyless_gateway.errors import Refusal, refusal
 from keyless_policies import github
 from keyless_policies.conditions import DELETED, LIMITS, MUTATIONS, PUSH, TOOLS, names
 from keyless_policies.decide import Judge, Request, may_match
@@ -12,10 +14,30 @@ from keyless_policies.model import Rule
 from keyless_policies.readings import as_sent, readings_of
 from keyless_policies.reasons import Reason
 
+_PUSH_PATH = re.compile(r"(.*?)(\.git)?/git-receive-pack/?", re.IGNORECASE)
 _REASONS = {PUSH: Reason.PUSH_REFUSED, TOOLS: Reason.TOOL_REFUSED}
 
 
 def check_actions(case: Case) -> None:
+    _check_limits(case)
+    if twin := other_spelling(case.request):
+        if (decision := case.snapshot.judge.decide(twin)).reason is Reason.DENIED_BY_RULE:
+            raise Refusal(decision)
+        _check_limits(Case(case.snapshot, twin, case.facts, case.decision, case.carried, case.api))
+    if case.request.host == github.API:
+        _check_githubs_api(case)
+
+
+def other_spelling(request: Request) -> Request | None:
+    """Of a push. Servers take a repository's name with `.git` or without."""
+    if not dict(request.facts).get(PUSH) or not (
+        match := _PUSH_PATH.fullmatch(unquote(as_sent(request.path)))
+    ):
+        return None
+    return replace(request, path=quote(f"{match[1]}{'.git' * (not match[2])}/git-receive-pack"))
+
+
+def _check_limits(case: Case) -> None:
     judge, request, found = case.snapshot.judge, case.request, dict(case.facts.found)
     for key in (key for key in LIMITS if found.get(key)):
         if not (rules := rules_about(case, key)):
@@ -31,8 +53,6 @@ def check_actions(case: Case) -> None:
             for each in sorted(found[key]):
                 if limiting := unmet_limit(judge, replace(request, method=method), key, each):
                     raise refusal(_REASONS[key], _why_not(key, each, limiting), limiting[0].origin)
-    if request.host == github.API:
-        _check_githubs_api(case)
 
 
 def rules_about(case: Case, key: str) -> list[Rule]:

@@ -17,6 +17,7 @@ SANDBOX = "the sandbox"
 
 # Parsers disagree about a backslash, a user name and white space.
 _PLAIN_URL = re.compile(r"(?i:https?://)?[\w.\[\]:-]+([/?#][^\s\\]*)?", re.ASCII)
+_LONGEST_URL = 16_000
 _ANY_PATH = "/any/path"
 
 
@@ -88,18 +89,19 @@ def _check_fetch(judge: Judge, source: Request, fetch: Fetch) -> None:
             raise refusal(Reason.PROVIDER_FETCH, message)
         return
     try:
-        if not _PLAIN_URL.fullmatch(fetch.target):
+        if len(fetch.target) > _LONGEST_URL or not _PLAIN_URL.fullmatch(fetch.target):
             raise PolicyError
         request = Request.from_url("POST" if fetch.kind == "server" else "GET", fetch.target)
     except PolicyError:
         raise refusal(Reason.PROVIDER_FETCH, f"{start} fetch what is no plain http or https URL.") from None
-    if fetch.kind == "url" and request.host == source.host:  # one of its own files
-        return
+    is_own = (request.host, request.port, request.tls) == (source.host, source.port, source.tls)
+    if fetch.kind == "url" and is_own and judge.decide(request).reason is not Reason.DENIED_BY_RULE:
+        return  # one of its own files
     if fetch.kind == "domain":
         request = replace(request, path=request.path.rstrip("/") + _ANY_PATH)
     if not _is_open(judge, request, whole=fetch.kind == "domain"):
         message = f"{start} contact {request.authority}, which the policy does not open to that. To allow it, add a rule"
-        raise refusal(Reason.PROVIDER_FETCH, f"{message} with no `tools`, as in --allow {request.authority}.")
+        raise refusal(Reason.PROVIDER_FETCH, f"{message} for all of it, as in --allow {request.authority}.")
 
 
 def _is_open(judge: Judge, request: Request, *, whole: bool) -> bool:

@@ -1,8 +1,9 @@
 """The one function that gives a verdict: for the gateway, `policy explain`, `policy test`, replay and advice."""
 
+import re
 from dataclasses import replace
 
-from keyless_gateway.admission.actions import check_actions
+from keyless_gateway.admission.actions import check_actions, other_spelling, paths_of
 from keyless_gateway.admission.calls import check_call
 from keyless_gateway.admission.facts import SENT, UNREADABLE, Facts, Link, Question, Sighting
 from keyless_gateway.admission.grants import Case, Charge, Grant
@@ -11,10 +12,12 @@ from keyless_gateway.errors import Refusal, refusal
 from keyless_gateway.inspectors import INSPECTORS
 from keyless_gateway.inspectors.aws import AWS_CALLS, is_presigned
 from keyless_gateway.inspectors.placeholders import BODY_SEARCH
-from keyless_policies.conditions import PUSH, TOOLS
+from keyless_policies.conditions import MUTATIONS, PUSH, TOOLS
 from keyless_policies.decide import Decision, Judge, Request, ambiguous, deny, on_private_network
 from keyless_policies.model import Secret
 from keyless_policies.reasons import Reason
+
+_MODEL_ROUTE = re.compile(r"(/chat/completions|/v1/(messages|responses)|:(streamG|g)enerateContent)/?\Z")
 
 
 def admit(snapshot: Snapshot, request: Request, facts: Facts) -> Grant | Refusal:
@@ -95,7 +98,19 @@ def _grant(snapshot: Snapshot, request: Request, facts: Facts) -> Grant:
 
 def _api_of(judge: Judge, request: Request, facts: Facts) -> str | None:
     others = (judge.api_of(replace(request, method=method)) for method in facts.overrides)
-    return judge.api_of(request) or next(filter(None, others), None)
+    return judge.api_of(request) or next(filter(None, others), None) or _api_by_route(judge, request)
+
+
+def _api_by_route(judge: Judge, request: Request) -> str | None:
+    """A budget for all of a sandbox's model requests also counts a host that no one has said is a model API."""
+    if not (judge.policy.budget and any(map(_MODEL_ROUTE.search, paths_of(request)))):
+        return None
+    rules = judge.rules_for(request.host, request.port)
+    return (
+        None
+        if any(rule.api == "none" for rule in (*rules.allow, *(rule for _, rule in rules.bindings)))
+        else "openai"
+    )
 
 
 def _question(case: Case) -> Question | None:
@@ -104,6 +119,7 @@ def _question(case: Case) -> Question | None:
     refs, tools = (
         tuple(each for each in sorted(found.get(key, ())) if each[0] != UNREADABLE) for key in (PUSH, TOOLS)
     )
+    tools += tuple(f"mutation:{name[:100]}" for name in sorted(found.get(MUTATIONS, ())))
     method = " as ".join((request.method, *facts.overrides))
     asked = Question(
         method, request.host, request.port, request.path, tuple(sorted(secrets)), refs, tools, facts.content
@@ -161,8 +177,9 @@ def _by_rules(judge: Judge, request: Request, facts: Facts) -> tuple[Decision, L
 
 
 def _with_asking(judge: Judge, request: Request, decision: Decision) -> Decision:
-    """An answer can do only what an allow rule with no `private` could. Every later check still applies."""
-    rule, is_unmatched = judge.asked_by(request), decision.reason in (Reason.NOT_ALLOWED, Reason.NOT_HTTP)
+    """An answer can do only what its rule could under `allow`. Every later check still applies."""
+    rule = judge.asked_by(request) or judge.asked_by(other_spelling(request) or request)
+    is_unmatched = decision.reason in (Reason.NOT_ALLOWED, Reason.NOT_HTTP)
     if not (rule or (is_unmatched and judge.policy.asks_the_rest)):
         return decision
     if is_unmatched and request.method:

@@ -4,12 +4,15 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from keyless_gateway.audit.writer import AuditLog, now
 from keyless_gateway.errors import AuditError
 from keyless_policies.decide import Decision
 from keyless_policies.reasons import Reason
+
+if TYPE_CHECKING:
+    from keyless_gateway.programs import Claim
 
 type Kind = Literal["http", "websocket", "tcp", "tls", "dns", "published"]
 
@@ -31,7 +34,10 @@ def masked(path: str) -> str:
 
 
 class Entry:
-    def __init__(self, log: AuditLog, redact: Callable[[str], str], **identity: object) -> None:
+    def __init__(
+        self, log: AuditLog, redact: Callable[[str], str], claim: "Claim | None" = None, **identity: object
+    ) -> None:
+        self._claim = claim
         self._log = log
         self._redact = redact
         self._started = time.monotonic()
@@ -85,7 +91,18 @@ class Entry:
 
     def _write(self, record_type: str) -> None:
         fields = self._unwritten
-        for name in fields.keys() & {"host", "method", "path", "message", "error", "tool", "model"}:
+        if self._claim and self._claim.program:
+            fields["program"], self._claim = self._claim.program, None
+        for name in fields.keys() & {
+            "host",
+            "method",
+            "path",
+            "message",
+            "error",
+            "tool",
+            "model",
+            "program",
+        }:
             fields[name] = self._redact(str(fields[name]))
         if isinstance(refs := fields.get("refs"), list):
             fields["refs"] = list(map(self._redact, refs))

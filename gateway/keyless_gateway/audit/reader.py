@@ -1,135 +1,108 @@
-"""Reads an audit log back as one row per exchange, in bounded memory."""
+"""Reads a log back as one row per exchange, in bounded memory, and verifies it on the way."""
 
-import fcntl
-import json
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from io import BufferedReader
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from keyless_gateway.audit.records import FIELDS, Record, Row, parse_record
+from keyless_gateway.audit.verify import Chain, Verdict
 from keyless_gateway.audit.writer import FORMAT
 from keyless_gateway.errors import AuditError
 
-type Record = dict[str, Any]
-type Row = dict[str, Any]
-
-MAX_LINE_BYTES = 8 * 1024**2
 # How many later rows wait for a long exchange to end, before they go ahead of it.
 _REORDER_ROWS = 1000
-
-FIELDS = (
-    *("time", "sandbox", "phase", "kind", "host", "port", "method", "path", "verdict", "reason", "rule"),
-    *("status", "sent", "received", "ms", "secrets", "scrubbed"),
-)
 _EMPTY_ROW = {**dict.fromkeys(FIELDS), "scrubbed": 0}
-_TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(
-        (*FIELDS, "message", "error", "failure", "detail", "address", "tool", "model", "answered_by"), (str,)
-    ),
-    **dict.fromkeys(("id", "port", "status", "sent", "received", "scrubbed"), (int,)),
-    **dict.fromkeys(
-        ("secrets", "carried", "unswapped", "advice", "lfs", "graphql", "mutations", "refs"), (list,)
-    ),
-    **dict.fromkeys(("ms", "cost_usd"), (int, float)),
-    "tokens": (dict,),
-}
+
+
+class Reader:
+    """It passes over what is no record, and marks as `unverified` a row that breaks the chain. So ask for its verdict."""
+
+    def __init__(self, path: Path, key: Ed25519PublicKey | None = None) -> None:
+        self.path, self.key = path, key
+        self.header = _header_of(path)
+        self.chain = Chain(path, key)
+        self.unfinished: dict[int, Row] = {}
+        self.on_event: Callable[[Record], None] = lambda event: None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.chain.verdict
+
+    def changes(self) -> Iterator[Row]:
+        """Each row as it begins, and the same one as it ends. It goes on from where the last call left off."""
+        unfinished, chain = self.unfinished, self.chain
+        for line, is_linked in chain.lines():
+            if not (record := parse_record(line)):
+                chain.condemn(f"record {chain.count} was edited", chain.count)
+                continue
+            if not is_linked:
+                record["unverified"] = True
+            if (kind := record.pop("type")) == "row" or kind == "begin":
+                row = {**_EMPTY_ROW, "secrets": [], **record}
+                if row["id"] in unfinished:  # only in a forged log
+                    row["id"] = -chain.count
+                if kind == "begin":
+                    unfinished[row["id"]] = row
+                yield row
+            elif kind == "end" and record["id"] in unfinished:
+                (row := unfinished.pop(record["id"])).update(record)
+                yield row
+            elif kind == "event":
+                self._see(record)
+
+    def rows(self) -> Iterator[Row]:
+        """In the order that their exchanges began, except that a very long one comes when it ends."""
+        waiting, unfinished, begun, overtaken = deque[Row](), self.unfinished, set[int](), set[int]()
+        for row in self.changes():
+            if (number := row["id"]) in overtaken:
+                overtaken.remove(number)
+                yield row
+            elif number in begun:
+                begun.remove(number)
+            elif waiting or number in unfinished:
+                waiting.append(row)
+                begun.update(unfinished.keys() & {number})
+            else:
+                yield row
+            while waiting and (waiting[0]["id"] not in begun or len(waiting) > _REORDER_ROWS):
+                if (first := waiting.popleft())["id"] in begun:
+                    begun.remove(first["id"])
+                    overtaken.add(first["id"])
+                else:
+                    yield first
+        yield from (unfinished[number] for number in sorted(overtaken))
+        yield from waiting
+
+    def whole_rows(self) -> Iterator[Row]:
+        """For whatever acts on them. Raises AuditError after the last, if the log was tampered with."""
+        yield from self.rows()
+        if (verdict := self.verdict).state == "tampered" and not verdict.may_be_foreign:
+            raise AuditError(
+                f"{self.path}:{verdict.record}: {verdict.message}: the file was changed or damaged"
+            )
+
+    def _see(self, event: Record) -> None:
+        match event:
+            case {"event": "secrets", "id": int(number), "secrets": list(names)} if number in self.unfinished:
+                self.unfinished[number]["secrets"] = list(map(str, names))
+            case _:
+                self.on_event(event)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    return rows(read_records(path))
+    return Reader(path).whole_rows()
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(path), 1):
-        if record := parse_record(line, number, path):
-            yield record
-
-
-def read_lines(path: Path) -> Iterator[bytes]:
-    with opened(path) as file:
-        if not file.peek(1):
-            raise AuditError(f"{path} is empty, so it is not a keyless audit log")
-        while line := file.readline(MAX_LINE_BYTES):
-            yield line
-
-
-def opened(path: Path) -> BufferedReader:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise AuditError(f"cannot read {path}: {error.strerror}") from None
-
-
-def is_live(path: Path) -> bool:
-    """Whether its run is still writing it."""
-    with suppress(OSError), path.open("rb") as file:
-        try:
-            # A writer takes its lock before its first byte, and must not find us holding one.
-            if path.stat().st_size:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def new_row(record: Record) -> Row:
-    return {**_EMPTY_ROW, "secrets": [], **record}
-
-
-def parse_record(line: bytes, number: int, path: Path) -> Record | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        record = None
-    if number == 1:
-        if not isinstance(record, dict) or record.get("type") != "run":
-            raise AuditError(f"{path} is not a keyless audit log: its first line does not describe a run")
-        if record.get("format") != FORMAT:
-            raise AuditError(f"{path} has log format {record.get('format')!r}: upgrade keyless to read it")
-    if isinstance(record, dict) and _is_whole(record):
-        record.pop("n", None)
-        record.pop("hash", None)
-        return record
-    being_written = not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES
-    if being_written or not line.strip():
-        return None
-    raise AuditError(f"{path}:{number}: this line is not an audit record; the file was edited or damaged")
-
-
-def _is_whole(record: Record) -> bool:
-    if record.get("type") not in ("begin", "end", "row"):
-        return isinstance(record.get("type"), str)
-    for name, value in record.items():
-        if value is not None and type(value) not in _TYPES.get(name, (type(value),)):
-            return False
-    needed = ("id",) if record["type"] == "end" else ("id", "time", "host")
-    return None not in map(record.get, needed) and all(
-        type(name) is str for name in record.get("secrets", ()) or ()
-    )
-
-
-def rows(records: Iterable[Record]) -> Iterator[Row]:
-    """Rows come in the order their exchanges began, except that a very long one comes when it ends."""
-    waiting: deque[Row] = deque()
-    unfinished: dict[int, Row] = {}
-    overtaken: set[int] = set()
-    for record in records:
-        record_type = record.pop("type")
-        if record_type in ("begin", "row"):
-            waiting.append(row := new_row(record))
-            if record_type == "begin":
-                unfinished[row["id"]] = row
-        elif record_type == "end" and record["id"] in unfinished:
-            (row := unfinished.pop(record["id"])).update(record)
-            if row["id"] in overtaken:
-                overtaken.remove(row["id"])
-                yield row
-        while waiting and (waiting[0]["id"] not in unfinished or len(waiting) > _REORDER_ROWS):
-            if (row := waiting.popleft())["id"] in unfinished:
-                overtaken.add(row["id"])
-            else:
-                yield row
-    yield from (unfinished[number] for number in sorted(overtaken))
-    yield from waiting
+def _header_of(path: Path) -> Record:
+    """Empty if it is lost, and the file still looks like a log."""
+    first, *next_ones = [line for line, _ in islice(Chain(path, None).lines(), 3)] or [b""]
+    if (header := parse_record(first)) and header["type"] == "run":
+        if header.get("format") != FORMAT:
+            raise AuditError(f"{path} has log format {header.get('format')!r}: upgrade keyless to read it")
+        return header
+    if not any(line.startswith(b'{"n":') and parse_record(line) for line in next_ones):
+        raise AuditError(f"{path} is not a keyless audit log: its first line does not describe a run")
+    return {}

@@ -7,6 +7,7 @@ import trio
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.proxy.layers import http
 
+from keyless_gateway.capturing import Tap
 from keyless_gateway.errors import Broken
 from keyless_gateway.layers.messages import new_response
 
@@ -38,6 +39,7 @@ class Channel:
         self.switched = self.ends_by_closing = False
         self.failure: str | None = None
         self.on_failure: Callable[[], None] | None = None
+        self.tap: Tap | None = None  # only on the sandbox's side
         self._response: Response | None = None
         self._sends_response = self._asked = False
         self._body = bytearray()
@@ -59,6 +61,8 @@ class Channel:
         match event:
             case http.RequestData() | http.ResponseData():
                 self._body += event.data
+                if self.tap:
+                    self.tap.take(event.data, from_client=True)
             case http.RequestEndOfMessage() | http.ResponseEndOfMessage():
                 self.received_all = True
             case http.RequestHeaders():
@@ -115,6 +119,8 @@ class Channel:
             self._send(http.RequestHeaders(self.id, head, not has_body))
         else:
             self._send(http.ResponseHeaders(self.id, head, not has_body))
+            if self.tap:
+                self.tap.take_response(head)
             self.ends_by_closing = not self.peer.layer.multiplexed and is_unframed(head)
         self.sent_head = head.status_code != 100 if isinstance(head, Response) else True
 
@@ -133,6 +139,8 @@ class Channel:
     def write_now(self, data: bytes) -> None:
         """However much is already waiting."""
         self._send((http.ResponseData if self._sends_response else http.RequestData)(self.id, data))
+        if self.tap:
+            self.tap.take(data, from_client=False)
 
     def finish(self, trailers: Headers | None = None) -> None:
         if trailers:

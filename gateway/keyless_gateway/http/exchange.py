@@ -6,11 +6,12 @@ from dataclasses import replace
 import trio
 from h2.errors import ErrorCodes
 
-from keyless_gateway import limits
+from keyless_gateway import limits, programs
 from keyless_gateway.admission.facts import Facts
 from keyless_gateway.admission.grants import Grant
 from keyless_gateway.admission.heads import read_head
 from keyless_gateway.admission.verdict import counts
+from keyless_gateway.capturing import Tap
 from keyless_gateway.errors import AuditError, Broken, Refusal, fault, ungrouped
 from keyless_gateway.http import requests
 from keyless_gateway.http.channel import Channel
@@ -25,6 +26,7 @@ from keyless_policies.decide import Decision, Request, deny
 from keyless_policies.reasons import Reason
 
 _REPEATABLE = {"GET", "HEAD", "OPTIONS"}
+_CAPTURING_SECONDS = 1
 
 
 class Exchange:
@@ -48,6 +50,7 @@ class Exchange:
         self._passage = Passage(session, self._entry, request)
         self._outgoing = Outgoing(self._passage, client)
         client.on_failure = self._passage.scope.cancel
+        client.tap = Tap(session.captures, head) if session.captures else None
 
     async def run(self) -> None:
         client = self._client
@@ -59,6 +62,9 @@ class Exchange:
                 self._session.quotas.hold(self._outgoing, 0)
                 if not (client.sent_all or client.switched or self._stopped):
                     self._entry.set(error=f"It was cut short: {client.failure or 'the sandbox stopped'}.")
+                if tap := client.tap:
+                    client.tap = None
+                    self._entry.set(capture=tap.keep(client.received_all, client.sent_all))
                 self._entry.end_if_possible()
             if client.sent_all and not client.received_all:
                 await self._discard_upload()
@@ -105,7 +111,6 @@ class Exchange:
             head.headers.get("content-type", "").lower() if has_body else "",
             session.links.to(self._passage.request),
             is_mcp=has_body and any(name in head.headers for name in tools.HEADERS),
-            content=head.headers.get("content-length", "") if has_body else "",
         )
 
     async def _forward(self) -> None:
@@ -176,6 +181,11 @@ class Exchange:
                 client.peer.abort()
             return
         facts = self._passage.facts
+        await programs.give_time()
+        if client.tap and "expect" not in client.request.headers:  # what it tried to send is worth keeping
+            with trio.move_on_after(_CAPTURING_SECONDS):
+                while not client.tap.is_cut(from_client=True) and await client.read():
+                    pass
         if report := decision.reason.status == 403 and push.report(facts, f"keyless: {decision.message}"):
             while await client.read():  # git reads no answer until its whole pack has gone
                 pass

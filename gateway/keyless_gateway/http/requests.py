@@ -85,7 +85,15 @@ def overrides_of(request: Request) -> tuple[str, ...]:
 
 
 def wants_websocket(request: Request) -> bool:
-    return request.is_http11 and request.headers.get("upgrade", "").lower() == "websocket"
+    """A server would ignore the header on any other request, and act on its body."""
+    headers = request.headers
+    return (
+        headers.get("upgrade", "").lower() == "websocket"
+        and request.is_http11
+        and request.data.method == b"GET"
+        and headers.get("content-length", "0") == "0"
+        and "transfer-encoding" not in headers
+    )
 
 
 def for_upstream(request: Request, fields: Fields, *, http2: bool, has_body: bool) -> Request:

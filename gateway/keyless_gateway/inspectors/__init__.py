@@ -1,6 +1,7 @@
 """Inspectors turn a request's bytes into facts, and read or rewrite its response. No I/O."""
 
 from keyless_gateway.inspectors.aws import AWS_CALLS
+from keyless_gateway.inspectors.contents import CONTENTS
 from keyless_gateway.inspectors.graphql import GRAPHQL, GRAPHQL_MUTATIONS
 from keyless_gateway.inspectors.lfs import LFS
 from keyless_gateway.inspectors.links import LINKS
@@ -21,6 +22,7 @@ INSPECTORS: tuple[Inspector, ...] = (
     GRAPHQL_MUTATIONS,
     MCP_TOOLS,
     GIT_PUSH,
+    CONTENTS,
     TOKENS,
     WITHHELD,
     LINKS,

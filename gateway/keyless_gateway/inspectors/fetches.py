@@ -59,8 +59,30 @@ _HELD_THERE = {
     "conversation",
     "cachedcontent",
     "fileid",
+    "googlesearch",
+    "googlemaps",
+    "codeexecution",
+    "filesearch",
 }
-_OF_INTEREST = {*_URLS, *_ANYWHERE, *_MODELS, *_HELD_THERE, "type", "serverurl", "networkpolicy", "id"}
+_MEDIA = {
+    "inlinedata",
+    "mediatype",
+    "mimetype",
+    "inputaudio",
+    "bytes",
+}  # its tokens do not follow from its size
+_OF_INTEREST = {
+    *_MEDIA,
+    "prompt",
+    *_URLS,
+    *_ANYWHERE,
+    *_MODELS,
+    *_HELD_THERE,
+    "type",
+    "serverurl",
+    "networkpolicy",
+    "id",
+}
 _RECORDS = {"web_search_result", "web_fetch_result", "image_generation_call", "code_interpreter_call"}
 _SERVERS = {"mcpservers", "streamablehttptransport", "webhookconfig"}
 _FETCH_TOOL = re.compile(r"(openrouter:)?(web[_-]fetch(_\d+)?|browser_use|url_context|agent_toolset_\d+)")
@@ -76,6 +98,7 @@ class Found:
     fetches: dict[Fetch, None] = field(default_factory=dict)
     models: dict[str, None] = field(default_factory=dict)
     adds_input: bool = False
+    has_media: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -92,9 +115,11 @@ def found_in(request: dict[str, Any]) -> Found:
         for key, value in node.items():
             if (name := plain_key(key) if len(key) < 100 else "") in _CALLERS_OWN or value is None:
                 continue
-            if name in _OF_INTEREST:
+            if name in _OF_INTEREST and (name not in ("type", "id") or "_" not in key):
                 _note(found, node, place, name, value)
-            if type(value) in (dict, list) and not _is_callers_own(node, place, name, value):
+            if name == "variables" and isinstance(value, dict):  # their names are the caller's own
+                pending.append((list(value.values()), name))
+            elif type(value) in (dict, list) and not _is_callers_own(node, place, name, value):
                 pending.append((value, name or "?"))
     if len(found.fetches) + len(found.models) > _MOST_FOUND:
         raise unreadable(f"it names over {_MOST_FOUND} URLs and models")
@@ -120,8 +145,10 @@ def _note(found: Found, node: dict[str, Any], place: str, name: str, value: Any)
                 _note_domains(
                     found, node.get("parameters", node) if value.startswith("openrouter:") else node, value
                 )
-    elif name in _HELD_THERE:
-        found.adds_input = True
+    elif name in _HELD_THERE or name == "prompt":
+        found.adds_input |= name != "prompt" or isinstance(value, dict)
+    elif name in _MEDIA:
+        found.has_media = True
     elif name in _MODELS:
         found.models |= dict.fromkeys(_texts(value))
     elif name in _ANYWHERE:
@@ -132,6 +159,7 @@ def _note(found: Found, node: dict[str, Any], place: str, name: str, value: Any)
     elif not (
         name == "url" and place not in _URLS and str(node.get("type")) in _RECORDS and place not in _SERVERS
     ):
+        found.has_media = True
         is_server = name == "serverurl" or place in _SERVERS or node.get("type") == "mcp_server"
         for url in (each for each in _texts(value) if is_server or not _NO_URL.match(each)):
             found.fetches[Fetch("server" if is_server else "url", url)], found.adds_input = None, True

@@ -28,14 +28,14 @@ def _queries_in(case: Case, submission: Submission) -> list[str]:
     return list(map(str, queries))
 
 
-def mutations_in(queries: list[str]) -> frozenset[str]:
+def mutations_in(query: str, most_words: int = limits.GRAPHQL_TOKENS) -> frozenset[str]:
     """The first fields of every operation that is no query, whichever of them is to run."""
     from graphql import GraphQLError, language as ast  # only now, as it takes a tenth of a second
 
     try:
-        document = ast.parse("\n".join(queries), no_location=True, max_tokens=limits.GRAPHQL_TOKENS)
+        document = ast.parse(query, no_location=True, max_tokens=most_words)
     except (GraphQLError, RecursionError):
-        raise unreadable(f"its query is not valid GraphQL of up to {limits.GRAPHQL_TOKENS} words") from None
+        raise unreadable(f"its query is not valid GraphQL of up to {most_words} words") from None
     fragments, pending, found = dict[str, list[Any]](), list[Any](), set[str]()
     for each in document.definitions:
         if isinstance(each, ast.FragmentDefinitionNode):
@@ -72,7 +72,10 @@ class _Mutations(Inspector):
         )
 
     def read_request(self, case: Case, submission: Submission) -> frozenset[str]:
-        return mutations_in(_queries_in(case, submission))
+        queries = set(_queries_in(case, submission))
+        return frozenset().union(
+            *(mutations_in(each, limits.GRAPHQL_TOKENS // len(queries)) for each in queries)
+        )
 
     def recordable(self, named: frozenset[str], found: frozenset[str]) -> frozenset[str]:
         return frozenset(sorted(each[:100] for each in found)[:20])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import unquote
@@ -12,6 +13,7 @@ from keyless_gateway.admission.facts import Facts, Fetch, ModelCall
 from keyless_gateway.admission.grants import Case
 from keyless_gateway.inspectors.fetches import found_in, plain_key
 from keyless_gateway.inspectors.seam import Inspector, Submission, parse_json, unreadable
+from keyless_gateway.prices import tiers_in
 
 if TYPE_CHECKING:
     from mitmproxy.http import Request as Head
@@ -26,7 +28,20 @@ _ANSWERING = re.compile(
 )
 _IN_THE_PATH = re.compile(r"/(?:models|tunedModels)/([^/]+):\w+/?\Z|/model/(.+)/[a-z-]+/?\Z")
 _NO_JSON = re.compile(r"multipart/|audio/|image/|video/|application/(octet-stream|pdf)")
-_OUTPUT_KEYS = ("maxtokens", "maxoutputtokens", "maxcompletiontokens")
+_UPLOADS = re.compile(r"/(files|uploads|audio|images|videos|skills)(/|\Z)")
+# By the end of a route. A provider may ignore any other key.
+_OUTPUT_LIMITS = {
+    ("/messages", "/invoke", "/invoke-with-response-stream"): ["max_tokens"],
+    ("/completions",): ["max_tokens", "max_completion_tokens"],
+    ("/responses",): ["max_output_tokens"],
+    ("enerateContent", "/interactions"): [
+        f"{outer}.{inner}"
+        for outer in ("generationConfig", "generation_config")
+        for inner in ("maxOutputTokens", "max_output_tokens")
+    ],
+    ("/converse", "/converse-stream"): ["inferenceConfig.maxTokens"],
+}
+_ANY_LENGTH = 10**9
 _MOST_MODEL_CHARACTERS = 300
 _MOST_ANSWERS = 10_000
 
@@ -46,7 +61,7 @@ def read_call(request: Any, size: int, path: str, cost: _Cost) -> ModelCall:
         top,
         *(_by_plain_key(top[key]) for key in ("generationconfig", "inferenceconfig") if key in top),
     ]
-    most_outputs = [_count(each[key]) for each in settings for key in _OUTPUT_KEYS if key in each]
+    most_outputs = [_count(each) for each in _output_limits(request, path) if each is not None]
     counts = [
         _count(each[key]) or _MOST_ANSWERS
         for each in settings
@@ -54,18 +69,21 @@ def read_call(request: Any, size: int, path: str, cost: _Cost) -> ModelCall:
         if key in each
     ]
     prompts = len(top["prompt"]) if isinstance(top.get("prompt"), list) else 1
-    gives_none = bool(_EMBEDDING.search(path)) or request.get("generate") is False
+    gives_none = bool(_EMBEDDING.search(path))
     options = request.get("stream_options")
     return ModelCall(
         cost,
         models,
         tuple(found.fetches),
-        None if found.adds_input else size,  # no token is shorter than a byte
+        # No token of text is shorter than a byte.
+        None
+        if found.adds_input or (found.has_media and gives_none)
+        else _ANY_LENGTH
+        if found.has_media
+        else size,
         0 if gives_none else max(most_outputs) if most_outputs and all(most_outputs) else None,
         max(counts, default=1) * max(prompts, 1),
-        tuple(
-            (key, request[key][:40]) for key in ("service_tier", "speed") if isinstance(request.get(key), str)
-        ),
+        tuple(tiers_in(request).items()),
         path.endswith("/completions")
         and request.get("stream") is True
         and not (isinstance(options, dict) and options.get("include_usage") is True),
@@ -75,7 +93,8 @@ def read_call(request: Any, size: int, path: str, cost: _Cost) -> ModelCall:
 def read_message(message: bytes, socket: ModelCall) -> ModelCall:
     """One from the client, on a WebSocket."""
     request = parse_json(message)
-    call = read_call(request, len(message), "", "tokens")
+    call = read_call(request, len(message), "/responses", "tokens")
+    call = replace(call, most_output=0) if request.get("generate") is False else call
     kinds = {str(value) for key, value in request.items() if plain_key(key[:100]) == "type"}
     is_control = kinds and kinds <= {"response.cancel", "ping"}
     return call if socket.cost != "unknown" and not is_control else replace(call, cost=socket.cost)
@@ -88,6 +107,14 @@ def asking_for_usage(body: bytes) -> bytes:
     request = parse_json(body)
     options = request["stream_options"] if isinstance(request.get("stream_options"), dict) else {}
     return json.dumps({**request, "stream_options": {**options, "include_usage": True}}).encode()
+
+
+def _output_limits(request: dict[str, Any], path: str) -> Iterator[object]:
+    for ends, places in _OUTPUT_LIMITS.items():
+        for place in places if path.rstrip("/").endswith(ends) else ():
+            outer, _, key = place.rpartition(".")
+            holder = request.get(outer) if outer else request
+            yield holder.get(key) if isinstance(holder, dict) else None
 
 
 def _by_plain_key(fields: Any) -> dict[str, Any]:
@@ -134,8 +161,12 @@ class _ModelCalls(Inspector):
 
     def needs_body(self, case: Case, head: "Head") -> bool:
         """An upload is left to stream."""
-        is_upload = _NO_JSON.match(case.facts.content_type) or case.request.path.startswith("/upload/")
-        return not is_upload or any(_cost_at(path) != "unknown" for path in paths_of(case.request))
+        is_binary = _NO_JSON.match(case.facts.content_type)
+        return not all(
+            (path.startswith("/upload/") or (is_binary and _UPLOADS.search(path)))
+            and _cost_at(path) == "unknown"
+            for path in paths_of(case.request)
+        )
 
     def facts_from(self, case: Case, submission: Submission, facts: Facts) -> Facts:
         path, cost = _route(case)
@@ -155,7 +186,7 @@ class _ModelCalls(Inspector):
         is_signed = any(case.snapshot.secrets[name].signs for name in case.carried)
         return replace(
             self.with_found(facts, frozenset()),
-            call=replace(call, hides_usage=call.hides_usage and not is_signed),
+            call=replace(call, hides_usage=call.hides_usage and not is_signed and case.api != "openrouter"),
         )
 
     def row_fields(self, named: frozenset[str] | None, facts: Facts) -> dict[str, object]:

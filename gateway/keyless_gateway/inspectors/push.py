@@ -120,7 +120,8 @@ class _Push(Inspector):
     def row_fields(self, named: frozenset[str] | None, facts: Facts) -> dict[str, object]:
         refs = sorted(each[:500] for each in dict(facts.found)[PUSH] if each[0] != UNREADABLE)
         more = [f"and {len(refs) - _MOST_RECORDED} more"] * (len(refs) > _MOST_RECORDED)
-        return {"refs": refs[:_MOST_RECORDED] + more} if refs else {}
+        options = {"push_options": True} if "push-options" in facts.push_capabilities else {}
+        return {"refs": refs[:_MOST_RECORDED] + more, **options} if refs else {}
 
 
 GIT_PUSH = _Push()

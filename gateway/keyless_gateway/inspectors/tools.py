@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from keyless_gateway import limits
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 HEADERS = ("mcp-protocol-version", "mcp-session-id", "mcp-method")
 
 _CALL = "tools/call"
-_NAMED_BY = {_CALL: "name", "prompts/get": "name", "resources/read": "uri"}
+_NAMED_BY = {_CALL: "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
+    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
+)
 _NAME = re.compile(r"[!-~]{1,200}")
 _ENCODED = re.compile(r"=\?base64\?(.*)\?=", re.IGNORECASE)
 _LISTING = re.compile(rb'"tools"')
@@ -55,13 +58,16 @@ def read_calls(body: Any, headers: "Headers") -> list[dict[str, Any]]:
 
 def _field(fields: dict[str, Any], name: str) -> Any:
     """Go takes a key in any letter case, and some decoders without its underscores."""
-    if any(key != name and key.casefold().replace("_", "").replace("-", "") == name for key in fields):
+    if any(
+        key != name and key.casefold().replace("_", "").replace("-", "") == name.casefold() for key in fields
+    ):
         raise ValueError(f"it has another spelling of `{name}`")
     return fields.get(name)
 
 
 def _check_headers(headers: "Headers", method: str | None, name: object, arguments: object) -> None:
     """A server, or what stands before it, may act on a header in place of the body."""
+    texts = cache(lambda: set(_texts_in(arguments)))
     for header, text in headers.items(multi=True):  # type: ignore[no-untyped-call]
         if not (header := header.lower().replace("_", "-")).startswith(
             ("mcp-method", "mcp-name", "mcp-param-")
@@ -73,7 +79,7 @@ def _check_headers(headers: "Headers", method: str | None, name: object, argumen
             else text
         )
         named = {"mcp-method": method, "mcp-name": name}
-        if not (value == named[header] if header in named else value in _texts_in(arguments)):
+        if not (value == named[header] if header in named else value in texts()):
             raise ValueError(f"its {header[:40]} header disagrees with its body")
 
 

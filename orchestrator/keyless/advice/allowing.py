@@ -10,8 +10,9 @@ from keyless.host.files import write_whole
 from keyless.library.options import make_plan
 from keyless.spec.errors import UsageError
 from keyless.workspaces import acceptance
-from keyless_policies.coverage import caveats, covers, displaced_by
-from keyless_policies.editing import RuleData, data_of, inline, with_allowed
+from keyless_policies.additions import allowing
+from keyless_policies.coverage import caveats, covers
+from keyless_policies.editing import RuleData, inline, with_allowed
 from keyless_policies.load import parse_rule
 from keyless_policies.yamlfile import read_file
 
@@ -30,7 +31,8 @@ def add_rule(file: Path, data: RuleData) -> list[str]:
                 and not rule.conditions
             ):
                 return [f"that is already allowed, by {other.origin}"]
-        added = [*map(data_of, displaced_by(before, rule)), data]
+        first, *further = (each for _, each in allowing(before, data))
+        added = [*further, first]
         make_plan(file, {}, content=(edited := with_allowed(content, str(file), added)))
         was_accepted = not acceptance.changes(before, plan.settings)
         write_whole(file, edited)

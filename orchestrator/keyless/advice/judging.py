@@ -42,7 +42,7 @@ def judged(
     fetch: Sequence[str] = (),
 ) -> Decision:
     """It carries no secret, unless it asks for a model. Then it has each that it may."""
-    snapshot, facts = Snapshot.of(policy, phase), facts_of(push, [tool] if tool else [], model, fetch)
+    snapshot, facts = Snapshot.of(policy, phase), facts_of(push, (tool or "").split(), model, fetch)
     decision = verdict_on(snapshot, request, facts)
     if model and decision.secrets:
         facts = replace(facts, sightings=tuple(Sighting(name, SENT) for name in sorted(decision.secrets)))

@@ -6,17 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from keyless.advice.replay import is_policys, refs_of, request_of
 from keyless.host.text import printable
 from keyless.spec.errors import UsageError
-from keyless_gateway import Record, Row, read_records, rows
+from keyless_gateway import Reader, Row
 from keyless_policies.addresses import Scope, scope_of
 from keyless_policies.apis import known_api
-from keyless_policies.conditions import DELETED, PUSH, TOOLS
+from keyless_policies.conditions import DELETED, LIMITS, PUSH, TOOLS
 from keyless_policies.decide import Judge
 from keyless_policies.editing import RuleData, data_of, inline, rule_data
 from keyless_policies.errors import PolicyError
@@ -70,7 +69,7 @@ class _Use:
     private: bool = False
     limits: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # its `push` and `tools`
     tool_paths: _Paths = field(default_factory=_Paths)
-    push_paths: _Paths = field(default_factory=_Paths)
+    limited_before: dict[str, dict[Rule, None]] = field(default_factory=lambda: defaultdict(dict))
     deleted: bool = False
     api: str | None = None
 
@@ -79,38 +78,45 @@ class _Use:
             yield rule_data(host, protocol=self.protocol, private=self.private)
         for rule, methods in self.bindings.items():
             used = replace(rule, host=HostPattern.parse(host), methods=frozenset(methods), follow=frozenset())
-            yield data_of(replace(used, private=self.private))
+            others = tuple(
+                each for each in rule.conditions if each[0] not in LIMITS
+            )  # the allow rules have those
+            yield data_of(replace(used, private=self.private, conditions=others))
         groups = defaultdict(list)
         for method, paths in sorted(self.paths.items()):
             groups[tuple(sorted(paths.patterns)) if with_paths else ()].append(method)
         for patterns, group in groups.items():
             named = group if all(re.fullmatch(r"[A-Z][A-Z_-]*", method) for method in group) else []
-            yield rule_data(host, methods=named, paths=patterns, private=self.private, api=self.api)
-        if self.limits.get(PUSH) and not self.deleted:
-            push = sorted(each.removeprefix("refs/heads/") for each in self.limits[PUSH])
-            yield rule_data(
-                host,
-                methods=["POST"],
-                paths=sorted(self.push_paths.patterns),
-                push=push,
-                private=self.private,
+            push = (
+                []
+                if self.deleted or "POST" not in group
+                else sorted(each.removeprefix("refs/heads/") for each in self.limits[PUSH])
             )
-        if self.limits.get(TOOLS):
-            tools = sorted(self.limits[TOOLS])
             yield rule_data(
-                host,
-                methods=["POST"],
-                paths=sorted(self.tool_paths.patterns),
-                tools=tools,
-                private=self.private,
+                host, methods=named, paths=patterns, push=push, private=self.private, api=self.api
             )
+        if tools := sorted(self.limits[TOOLS]):
+            wider = [] if with_paths else [_paths_of(rule) for rule in self.limited_before[TOOLS]]
+            routes = sorted(self.tool_paths.patterns.union(*wider)) if all(wider) else []
+            yield rule_data(host, methods=["POST"], paths=routes, tools=tools, private=self.private)
+
+    def denials(self, host: str) -> Iterator[RuleData]:
+        """What was limited, and not used at all, must not become free."""
+        if self.limited_before[PUSH] and not self.limits[PUSH]:
+            yield rule_data(host, push=["refs/**"])
+        for rule in () if self.limits[TOOLS] else self.limited_before[TOOLS]:
+            yield rule_data(host, methods=sorted(rule.methods or ()), paths=_paths_of(rule), tools=["*"])
+
+
+def _paths_of(rule: Rule) -> list[str]:
+    return [path.text for path in rule.paths or ()]
 
 
 class Learner:
-    def __init__(self, log: Path, with_paths: bool) -> None:
+    def __init__(self, log: Reader, with_paths: bool) -> None:
         self._log = log
         self._with_paths = with_paths
-        self._header: Record = {}
+        self._header = log.header
         self._judge: Judge | None = None
         self._allowed: dict[str, _Use] = defaultdict(_Use)
         self._secrets: dict[str, dict[str, _Use]] = defaultdict(lambda: defaultdict(_Use))
@@ -118,24 +124,14 @@ class Learner:
         self._refused: Counter[str] = Counter()
 
     def policy(self) -> str:
-        for row in rows(self._records()):
+        # The run's own policy, if it is still there, knows where secrets come from and how they are bound.
+        with suppress(PolicyError, TypeError, ValueError):
+            flags = TypeAdapter(Flags).validate_python(self._header.get("flags") or {})
+            self._judge = Judge(load_policy(self._header.get("policy"), flags))
+        for row in self._log.whole_rows():
             if is_policys(row):
                 self._add(row) if row["verdict"] == "allow" else self._add_refusal(row)
         return "".join(f"{line}\n" for line in self._lines())
-
-    def _records(self) -> Iterator[Record]:
-        for record in read_records(self._log):
-            if record["type"] == "run":
-                self._header = dict(record)
-                # The run's own policy, if it is still there, knows where secrets come from and how they are bound.
-                with suppress(PolicyError, TypeError, ValueError):
-                    self._judge = Judge(
-                        load_policy(
-                            record.get("policy"),
-                            TypeAdapter(Flags).validate_python(record.get("flags") or {}),
-                        )
-                    )
-            yield record
 
     def _add(self, row: Row) -> None:
         request = request_of(row)
@@ -157,9 +153,12 @@ class Learner:
             return None
         method = request.method.upper()
         use.paths[method].add(request.path)
+        for old in self._judge.rules_for(host, request.port).conditional if self._judge else ():
+            for key in dict(old.conditions).keys() & {*LIMITS}:
+                if self._judge and old not in (*self._judge.policy.deny, *self._judge.policy.ask):
+                    use.limited_before[key][old] = None
         if refs := refs_of(row):
             use.limits[PUSH].update(refs)
-            use.push_paths.add(request.path)
             use.deleted |= refs != row["refs"] or any(
                 each.startswith(DELETED) for each in refs
             )  # no `push` allows that
@@ -197,8 +196,10 @@ class Learner:
                 for rule in use.rules(host, self._with_paths)
             ),
         )
+        kept = [data_of(rule) for rule in before.deny if rule.paths or rule.methods or rule.conditions]
         yield from _listed(
-            "deny", (data_of(rule) for rule in before.deny if rule.paths or rule.methods or rule.conditions)
+            "deny",
+            [*kept, *(rule for host, use in sorted(self._allowed.items()) for rule in use.denials(host))],
         )
         yield from _listed("ask", map(data_of, before.ask))
         if self._secrets:

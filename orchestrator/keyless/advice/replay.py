@@ -54,7 +54,12 @@ def changed_verdicts(policy: Policy, rows: Iterable[Row]) -> Iterator[tuple[Row,
         decision = verdict_on(snapshot_for(row["phase"]), request_of(row), _facts_of(row))
         before = "ask" if row["reason"] in _ASKED else row["verdict"]
         found_at_run_time = row["rule"] in registries or (follows and row["reason"] == Reason.ALLOWED_BY_LINK)
-        if decision.verdict != before and not (found_at_run_time and decision.reason is Reason.NOT_ALLOWED):
+        is_still_refused = row["verdict"] == decision.verdict == "deny"
+        if (
+            decision.verdict != before
+            and not is_still_refused
+            and not (found_at_run_time and decision.reason is Reason.NOT_ALLOWED)
+        ):
             yield {**row, "verdict": before}, decision
 
 
@@ -65,6 +70,7 @@ def _facts_of(row: Row) -> Facts:
         facts,
         sightings=tuple(Sighting(str(name), SENT) for name in names_in(row)),
         found=(*facts.found, *found),
+        push_capabilities=frozenset(["push-options"] if row.get("push_options") else []),
         is_private=row["reason"] == Reason.PRIVATE_ADDRESS,
     )
     with suppress(ValueError):

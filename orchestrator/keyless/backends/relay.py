@@ -32,7 +32,7 @@ class RelayWire:
             case {"address": str(address), "port": int(port)} if (
                 len(self.multiplexer.channels) <= MOST_CONNECTIONS
             ):
-                self._arrivals.send_nowait(Incoming(channel, address, port))
+                self._arrivals.send_nowait(Incoming(channel, address, port, _source_in(request)))
             case _:
                 raise ValueError("not a connection")
 
@@ -44,3 +44,10 @@ class RelayWire:
 
     async def _reply(self, sender: bytes, answer: bytes) -> None:
         self.multiplexer.send_datagram(sender + answer)
+
+
+def _source_in(request: dict[str, Any]) -> tuple[str, int] | None:
+    match request:
+        case {"source": [str(address), int(port)]}:
+            return address, port
+    return None

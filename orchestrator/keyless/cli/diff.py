@@ -23,7 +23,7 @@ def diff(
 
     settings = configure().settings
     log = runs.find_log(settings, run)
-    header = runs.header_of(log)
+    header = runs.open_log(settings, log, None).header
     if name := header.get("name"):
         run_async(RemoteSandbox(Place.of(settings, name).socket, header["run"]).catch_up, True)
     changes = read_record(runs.changes_file(settings, header["run"]), Changes)

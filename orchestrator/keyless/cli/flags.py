@@ -1,7 +1,7 @@
 """The options that describe a sandbox, and how they become a plan."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,6 +30,9 @@ OPTIONS = {
     "mode": _option(_ONE, "Policy", "allowlist (the default), public or none.", "MODE", "--mode"),
     "ask": _option(
         bool | None, "Policy", "Hold what no rule decides, until you answer.", None, "--ask/--no-ask"
+    ),
+    "capture": _option(
+        bool | None, "Policy", "Keep headers and bodies, for `log export`.", None, "--capture/--no-capture"
     ),
     "ask_timeout": _option(_ONE, "Policy", "How long a request waits for that. Default: 120.", "SECONDS"),
     "budget": _option(_ONE, "Policy", "What its model requests may cost in all.", "USD"),
@@ -119,12 +122,19 @@ def with_options[F: Callable[..., None]](names: Collection[str] = OPTIONS) -> Ca
     return decorate
 
 
+def split(values: Iterable[str] | None) -> list[str]:
+    """Names that may also be parted by commas."""
+    return ",".join(values or ()).replace(",", " ").split()
+
+
 def rule_from(host: str, options: Mapping[str, Any]) -> "RuleData":
     from keyless_policies.editing import rule_data
 
-    fields = {key: options[key] for key in ("push", "protocol", "private")}
+    fields = {key: options[key] for key in ("protocol", "private")} | {"push": split(options["push"])}
     methods = [each.upper() for each in options["method"] or ()]
-    return rule_data(host.strip(), methods=methods, paths=options["path"], tools=options["tool"], **fields)
+    return rule_data(
+        host.strip(), methods=methods, paths=options["path"], tools=split(options["tool"]), **fields
+    )
 
 
 def plan_from(options: Mapping[str, Any]) -> "Plan":

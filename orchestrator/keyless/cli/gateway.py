@@ -21,7 +21,7 @@ _WARNING = (
 )
 
 
-@flags.with_options(["policy", "use", "allow", "secret", "mode", "budget", "audit"])
+@flags.with_options(["policy", "use", "allow", "secret", "mode", "budget", "capture", "audit"])
 def gateway(
     port: Annotated[int, typer.Option(min=0, max=65535, help="Default: a free one.", show_default=False)] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the variables as one JSON object.")] = False,

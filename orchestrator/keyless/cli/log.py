@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,27 +9,26 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from keyless.advice.overview import overview
 from keyless.cli.console import NO, Command, JsonFlag, group
-from keyless.cli.table import print_columns, print_csv, print_table
+from keyless.cli.reading import Logs, open_run
+from keyless.cli.table import print_columns, print_csv, print_summary, print_table
 from keyless.host import runs
 from keyless.host.text import counted, printable, say, size
 from keyless.spec.errors import UsageError
 from keyless.spec.settings import configure
 from keyless_gateway import (
-    AuditError,
     Filter,
-    Review,
+    Summary,
     follow as follow_log,
     is_live,
     public_pem,
-    read_public_key,
-    read_rows,
     signing_key,
     verify as verify_log,
 )
 from keyless_policies.values import parse_seconds
 
-_HOSTS_SHOWN = 50
+_LINES_SHOWN = 50
 
 
 class _ShowByDefault(TyperGroup):
@@ -41,8 +39,8 @@ class _ShowByDefault(TyperGroup):
 
 
 app = group(
-    "Read audit logs. `keyless log [FILE|RUN]` shows one, and takes --json, --csv, --follow, --denied, --host, "
-    "--secret and --since.",
+    "Read audit logs. `keyless log [FILE|RUN]` shows one, and takes --all, --json, --csv, --follow and filters: "
+    "see `keyless log show --help`.",
     _ShowByDefault,
 )
 
@@ -66,85 +64,140 @@ Secrets = Annotated[
 Since = Annotated[
     str | None, typer.Option("--since", metavar="T", help="Such as 15m, or a date and time (UTC).")
 ]
+Until = Annotated[str | None, typer.Option("--until", metavar="T", help="Only what came before that.")]
+Programs = Annotated[
+    list[str] | None, typer.Option("--program", metavar="NAME", help="Only what claims to be this program.")
+]
+Search = Annotated[
+    str | None, typer.Option("--search", metavar="WORDS", help="Only rows that have each of these.")
+]
+Every = Annotated[bool, typer.Option("--all", help="Every run, or every start of the sandbox that is named.")]
+Key = Annotated[
+    Path | None, typer.Option("--key", metavar="FILE", help="The public key. Default: this machine's.")
+]
 
 
 @app.command(cls=Command)
 def show(
     run: Run = None,
+    every: Every = False,
     as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV that is safe in a spreadsheet.")] = False,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the run ends.")] = False,
     denied: Denied = False,
     host: Hosts = None,
     secret: Secrets = None,
+    program: Programs = None,
+    search: Search = None,
     since: Since = None,
+    until: Until = None,
+    key: Key = None,
 ) -> None:
     """Show a run's requests. This is the default."""
-    if as_json and as_csv:
-        raise UsageError("choose one of --json and --csv")
-    wanted, path = Filter.parse(denied, host, secret, since), _find(run)
-    rows = filter(wanted, follow_log(path) if follow else read_rows(path))
+    if (as_json and as_csv) or (every and follow):
+        raise UsageError(f"choose one of {'--all and --follow' if every and follow else '--json and --csv'}")
+    wanted, logs = (
+        Filter.parse("deny" * denied, host, secret, program, search, since, until),
+        Logs(run, every, key),
+    )
+    rows = (
+        {**row, "run": reader.path.stem} if every else row
+        for reader in logs
+        for row in filter(wanted, follow_log(reader) if follow else reader.rows())
+    )
     sys.stdout.reconfigure(line_buffering=follow, write_through=False)  # type: ignore[union-attr]
     if as_json:
         sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
     elif as_csv:
         print_csv(rows)
-    elif not print_table(rows, live=is_live(path)):
-        say("no row matches" if wanted != Filter() else "that run had no network traffic")
-    sys.stdout.flush()
+    elif not print_table(rows, live=not every and is_live(logs.paths[0]), with_run=every):
+        say("no row matches" if wanted != Filter() or every else "that run had no network traffic")
+    logs.conclude(in_output=not (as_json or as_csv))
 
 
 @app.command(cls=Command)
 def summary(
     run: Run = None,
+    every: Every = False,
     as_json: JsonFlag = False,
     denied: Denied = False,
     host: Hosts = None,
     secret: Secrets = None,
+    program: Programs = None,
+    search: Search = None,
     since: Since = None,
+    until: Until = None,
+    key: Key = None,
 ) -> None:
-    """Show what to look at first, then totals by host and by secret."""
-    review = Review()
-    for row in filter(Filter.parse(denied, host, secret, since), read_rows(_find(run))):
-        review.add(row)
+    """Show what to look at first, then totals, costs, pushes, tool calls, answers, commands and changed files."""
+    wanted, logs = (
+        Filter.parse("deny" * denied, host, secret, program, search, since, until),
+        Logs(run, every, key),
+    )
+    found, reader = Summary(), None
+    for reader in logs:
+        reader.on_event = lambda event: found.add_event(event) if wanted.takes_event(event) else None
+        found.add_all(filter(wanted, reader.rows()))
+    data = overview(logs.settings, found, None if every else reader, None if as_json else _LINES_SHOWN)
     if as_json:
-        return print(json.dumps(review.as_data()))
-    data = review.as_data(_HOSTS_SHOWN)
-    for row in (row for rows in data.values() for row in rows):
-        row |= {name: size(row[name]) for name in ("sent", "received") if row.get(name) is not None}
-    if data["findings"]:
-        print_columns(
-            ["finding", "host", "count", "sent", "detail"],
-            [{**row, "finding": row["kind"]} for row in data["findings"]],
+        print(
+            json.dumps(
+                {
+                    **data,
+                    "logs": [{"run": name, **asdict(verdict)} for name, verdict in logs.verdicts.items()],
+                }
+            )
         )
     else:
-        print("No misdirected secret, foreign credential, scrubbed echo, odd DNS name or large upload.")
-    print()
-    print_columns(["host", "requests", "refused", "sent", "received"], data["hosts"])
-    if len(review.hosts) > _HOSTS_SHOWN:
-        print(f"and {len(review.hosts) - _HOSTS_SHOWN} more, which --json lists")
-    if data["secrets"]:
-        print()
-        print_columns(["secret", "host", "requests", "sent", "received"], data["secrets"])
+        print(
+            *map(printable, logs.warnings() or ["Sealed: every record is as it was written."]), "", sep="\n"
+        )
+        print_summary(data)
+    logs.conclude(was_said=not as_json)
 
 
 @app.command(cls=Command)
-def verify(
+def export(
+    form: Annotated[
+        str, typer.Option("--format", metavar="har|mitmproxy|ocsf", help="For browsers, mitmweb or a SIEM.")
+    ],
     run: Run = None,
-    key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The public key. Default: this machine's.")
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help="A new, private file.")
     ] = None,
-    as_json: JsonFlag = False,
+    every: Every = False,
+    denied: Denied = False,
+    host: Hosts = None,
+    secret: Secrets = None,
+    program: Programs = None,
+    search: Search = None,
+    since: Since = None,
+    until: Until = None,
+    key: Key = None,
 ) -> None:
+    """Write a log in another tool's format. Headers and bodies are there if the run had --capture."""
+    from keyless.cli.exporting import export_logs
+
+    wanted, logs = (
+        Filter.parse("deny" * denied, host, secret, program, search, since, until),
+        Logs(run, every, key),
+    )
+    export_logs(logs, wanted, form.strip().lower(), output)
+    logs.conclude()
+
+
+@app.command(cls=Command)
+def verify(run: Run = None, key: Key = None, as_json: JsonFlag = False) -> None:
     """Check that a log is whole and sealed. Exits with 1 if it is not."""
-    path, folder = _find(run), configure().settings.state_dir / "keys"
-    if not key and not (folder / "audit.key").exists():
+    if not (reader := open_run(run, key)).key:
         raise UsageError(
             "this machine has signed no log: pass --key with what `keyless log key` prints where it was written"
         )
-    verdict = verify_log(path, read_public_key(key) if key else signing_key(folder).public_key())
+    verdict = verify_log(reader.path, reader.key)
     print(
-        json.dumps(asdict(verdict)) if as_json else printable(f"{verdict.state}: {path}: {verdict.message}")
+        json.dumps(asdict(verdict))
+        if as_json
+        else printable(f"{verdict.state}: {reader.path}: {verdict.message}")
     )
     raise typer.Exit(0 if verdict.state == "sealed" else NO)
 
@@ -158,7 +211,8 @@ def key() -> None:
 @app.command(cls=Command)
 def ls(as_json: JsonFlag = False) -> None:
     """List past runs."""
-    rows = [runs.describe(log) for log in runs.all_logs(configure().settings)]
+    key = runs.public_key(settings := configure().settings)
+    rows = [runs.describe(settings, log, key) for log in runs.all_logs(settings)]
     if as_json:
         sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
         return
@@ -172,7 +226,7 @@ def name(
     name: Annotated[str, typer.Argument(metavar="NAME")],
 ) -> None:
     """Name a run. `prune` then keeps it."""
-    runs.give_name(configure().settings, _find(run), name)
+    runs.give_name(settings := configure().settings, runs.find_log(settings, run), name)
 
 
 @app.command(cls=Command)
@@ -197,18 +251,10 @@ def ui(
     run: Run = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="Default: a free one.", show_default=False)] = 0,
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
+    key: Key = None,
 ) -> None:
-    """Show audit logs in a browser, served on loopback until you press Ctrl-C."""
+    """Show audit logs in a browser, and steer live runs. It is served on loopback until you press Ctrl-C."""
     from keyless.viewer.server import serve
 
-    serve(configure().settings, _find(run) if run else None, port, browser=browser)
-
-
-def _find(run: str | None) -> Path:
-    path = runs.find_log(configure().settings, run)
-    with suppress(AuditError, OSError):
-        if path.is_file() and runs.header_of(path).get("partial"):
-            say(
-                "this log is partial: nothing confined its run, so it holds only what was sent through the proxy"
-            )
-    return path
+    settings = configure().settings
+    serve(settings, runs.find_log(settings, run) if run else None, key, port, browser=browser)

@@ -15,13 +15,12 @@ from keyless.advice.template import template
 from keyless.cli import flags
 from keyless.cli.console import NO, Command, group
 from keyless.cli.log import Run
-from keyless.host import runs
+from keyless.cli.reading import open_run
 from keyless.host.text import counted, printable, say
 from keyless.library.options import make_plan
 from keyless.spec.errors import UsageError
-from keyless.spec.settings import configure
 from keyless.workspaces import acceptance
-from keyless_gateway import read_rows
+from keyless_gateway import Reader
 from keyless_policies import editing
 from keyless_policies.apis import with_controls
 from keyless_policies.decide import Request, may_match
@@ -91,13 +90,13 @@ def check(
     for warning in find_warnings(policy):
         print(printable(f"warning: {warning}"))
     if against:
-        _replay(policy, runs.find_log(configure().settings, against))
+        _replay(policy, open_run(against))
 
 
-def _replay(policy: Policy, log: Path) -> None:
+def _replay(policy: Policy, log: Reader) -> None:
     shown: set[int] = set()
     changes = {"allow": 0, "deny": 0, "ask": 0}
-    for row, decision in changed_verdicts(policy, read_rows(log)):
+    for row, decision in changed_verdicts(policy, log.whole_rows()):
         changes[decision.verdict] += 1
         request = f"{row['method'] or row['kind']} {row['host']}:{row['port']}{(row['path'] or '').partition('?')[0]}"
         line = f"  {row['verdict']} -> {decision.verdict}  {request} ({decision.rule or decision.reason})"
@@ -142,7 +141,7 @@ def explain(
     push: Annotated[
         list[str] | None, typer.Option(metavar="BRANCH", help="It pushes this. :NAME deletes.")
     ] = None,
-    tool: Annotated[str | None, typer.Option(metavar="NAME", help="It calls this MCP tool.")] = None,
+    tool: Annotated[list[str] | None, typer.Option(metavar="NAME", help="It calls this MCP tool.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="It asks for this model.")] = None,
     fetch: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="It has a provider fetch this.")
@@ -150,7 +149,14 @@ def explain(
 ) -> None:
     """Say what a policy does with one request. Exits with 0 if it is allowed, and 1 if it is refused or asked about."""
     request, policy = Request.from_url(method, url), _load(file)
-    decision = judged(policy, request, push=push or (), tool=tool, model=model, fetch=fetch or ())
+    decision = judged(
+        policy,
+        request,
+        push=flags.split(push),
+        tool=" ".join(flags.split(tool)),
+        model=model,
+        fetch=fetch or (),
+    )
     secrets = sorted(decision.secrets)
     if as_json:
         fields = {name: getattr(decision, name) for name in ("verdict", "reason", "rule", "message")}
@@ -179,7 +185,7 @@ def learn(
     run: Run = None, paths: Annotated[bool, typer.Option("--paths", help="Narrow by path too.")] = False
 ) -> None:
     """Print the narrowest policy that allows a recorded run."""
-    print(Learner(runs.find_log(configure().settings, run), paths).policy(), end="")
+    print(Learner(open_run(run), paths).policy(), end="")
 
 
 @app.command(cls=Command)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from keyless.host import runs
 from keyless.host.files import read_record
-from keyless.host.text import counted, printable, say
+from keyless.host.text import counted, dollars, printable, say
 from keyless.spec.command import Exit
 from keyless.spec.settings import Settings
 from keyless.workspaces.changes import Changes
@@ -58,16 +58,26 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         yield f"served   port {_listed(summary.published)}"
     for label, problems in (("refused", summary.refused), ("failed ", summary.failed)):
         for (host, reason), count in problems.most_common(_MOST_LINES):
-            example = summary.examples.get((host, reason), {})
-            why = example.get("detail") or example.get("message") or example.get("error") or ""
-            yield f"{label}  {host} ({count}, {reason}): {why}"
+            yield f"{label}  {host} ({count}, {reason}): {summary.examples.get((host, reason), '')}"
         if len(problems) > _MOST_LINES:
             yield f"{label}  and {len(problems) - _MOST_LINES} more"
     if summary.expected:
         yield f"muted    {_listed(summary.expected)}: refused, as the policy expects"
-    for name in dict.fromkeys(name for name, _ in summary.secrets):
-        hosts = Counter({host: count for (each, host), count in summary.secrets.items() if each == name})
+    secrets, models = summary.tables["secrets"], summary.tables["models"]
+    for name in dict.fromkeys(name for name, _ in secrets):
+        hosts = Counter({host: totals.requests for (each, host), totals in secrets.items() if each == name})
         yield f"secret   {name} went to {_listed(hosts)}"
+    for (name,), used in [each for each in models.items() if each[1].input_tokens + each[1].output_tokens][
+        :_MOST_LINES
+    ]:
+        cost = "no known price" if used.unpriced else dollars(used.cost_usd)
+        yield f"model    {name}: {used.input_tokens:,} tokens in, {used.output_tokens:,} out, {cost}"
+    for label, name in (("pushed ", "pushes"), ("tools  ", "tools")):
+        done = Counter(
+            {" ".join(key): each.requests - each.refused for key, each in summary.tables[name].items()}
+        )
+        if +done:
+            yield f"{label}  {_listed(+done)}"
     if summary.scrubbed:
         yield f"scrubbed {counted(summary.scrubbed, 'real value')} out of responses"
     for name, header in list(summary.unswapped)[:_MOST_LINES]:

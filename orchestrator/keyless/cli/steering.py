@@ -21,7 +21,12 @@ from keyless_policies.coverage import caveats
 from keyless_policies.editing import inline
 from keyless_policies.load import parse_rule
 
-_CHOICES = {"y": (True, False), "n": (False, False), "always": (True, True), "never": (False, True)}
+_CHOICES = {
+    **dict.fromkeys(("allow", "y", "yes"), (True, False)),
+    **dict.fromkeys(("deny", "n", "no"), (False, False)),
+    "always": (True, True),
+    "never": (False, True),
+}
 
 
 def asks(as_json: JsonFlag = False) -> None:
@@ -36,8 +41,10 @@ def asks(as_json: JsonFlag = False) -> None:
         state = f"{counted(each['requests'], 'request')}, {each['seconds_left']} s left"
         print(printable(f"{each['id']}  {each['sandbox'] or each['run']} ({state}): {Ask.of(each)}"))
         if sys.stdin.isatty() and sys.stdout.isatty():
-            reply = typer.prompt(f"Allow? y, n, or always or never for {each['always']}", default="skip")
-            if choice := _CHOICES.get({"yes": "y", "no": "n"}.get(reply := reply.strip().lower(), reply)):
+            reply, question = "", f"Allow? y, n, or always or never for {each['always']}"
+            while reply not in (*_CHOICES, "skip"):
+                reply = typer.prompt(question, default="skip").strip().lower()
+            if choice := _CHOICES.get(reply):
                 try:
                     _answer(each["id"], *choice)
                 except UsageError as error:
@@ -52,9 +59,9 @@ def answer(
     ] = False,
 ) -> None:
     """Answer a request that waits."""
-    if (verdict := verdict.strip().lower()) not in ("allow", "deny"):
+    if not (choice := _CHOICES.get(verdict.strip().lower())):
         raise UsageError("the answer is allow or deny")
-    _answer(ask.strip().lower(), verdict == "allow", always)
+    _answer(ask.strip().lower(), choice[0], always or choice[1])
 
 
 @flags.with_options(flags.RULE_OPTIONS)

@@ -14,7 +14,7 @@ from keyless.guest.multiplexer import TrioMultiplexer
 from keyless.guest.program.framing import Channel
 from keyless.spec.command import CHUNK_BYTES
 from keyless.spec.errors import ExecError, file_error, too_large
-from keyless_gateway import Broken, ByteStream
+from keyless_gateway import Broken, ByteStream, Socket
 from keyless_policies.errors import KeylessError
 
 SILENT_SECONDS = 120
@@ -42,6 +42,7 @@ class Note(BaseModel):
     error: str = ""  # an errno's name, as the numbers differ between systems
     cause: str = ""
     path: str = ""
+    program: str = ""
 
 
 class Status(BaseModel):
@@ -185,6 +186,12 @@ class Guest:
             channel.close(reset=True)
             raise
         return channel
+
+    async def owner_of(self, socket: Socket) -> str:
+        """The name of the program that holds it, if this guest can see one."""
+        with suppress(Broken, self._lost), closing(self.open("owner", **socket._asdict())) as channel:
+            return (await self.next_note(channel)).program
+        return ""
 
     async def end(self, leader: int | None) -> bool:
         """Whether it confirms that a command's processes, or all, are gone."""

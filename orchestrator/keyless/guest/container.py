@@ -8,6 +8,7 @@ import trio
 from keyless.guest.client import Guest, GuestStream
 from keyless.host.background import Background
 from keyless.spec.errors import EngineError, ExecError, SandboxLost
+from keyless_gateway import Socket
 
 _GONE = "the sandbox's container is gone: it was stopped or removed, or its engine was"
 _UNENDED = "the sandbox was stopped, because a command in it could not be ended"
@@ -60,6 +61,16 @@ class Container:
                 raise ExecError(f"nothing could be started as the user {user}: {problem}")
             self._others[user] = guest
             return guest
+
+    async def owner_of(self, socket: Socket) -> str:
+        """Each guest sees only its own user's programs. A service's come after its name."""
+        for guest in (self.guest, *self._others.values()):
+            if program := await guest.owner_of(socket):
+                return program
+        for name, service in list(self.services.items()):
+            if program := await service.owner_of(socket):
+                return f"{name}/{program}"
+        return ""
 
     async def check_not_lost(self) -> None:
         """For when something has failed that the container's end would explain."""

@@ -1,24 +1,30 @@
 """The audit logs in the state folder, one for each run."""
 
+import math
 import os
 import re
 import shlex
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from keyless.host.files import write_whole
 from keyless.spec.errors import UsageError
 from keyless.spec.settings import Settings
 from keyless.version import VERSION
-from keyless_gateway import AuditError, Record, is_live, read_records
+from keyless_gateway import AuditError, Reader, is_live, read_public_key, signing_key, verify
 
 if TYPE_CHECKING:
     from keyless_gateway import Recording
+
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
+_STATES = {"sealed": "ended", "open": "running", "unsealed": "crashed"}
 
 
 def new_run_id() -> str:
@@ -34,7 +40,8 @@ def recording(
 
     about = {"run": run_id, "keyless": VERSION, **about}
     path = chosen or settings.state_folder("runs") / f"{run_id}.jsonl"
-    return Recording(path, settings.state_folder("keys"), settings.log_size, sandbox, about)
+    capture = capture_file(settings, run_id) if settings.capture and settings.state_folder("runs") else None
+    return Recording(path, settings.state_folder("keys"), settings.log_size, sandbox, about, capture)
 
 
 def link_log(settings: Settings, run_id: str, log: Path) -> None:
@@ -45,6 +52,10 @@ def link_log(settings: Settings, run_id: str, log: Path) -> None:
 
 def changes_file(settings: Settings, run_id: str) -> Path:
     return settings.state_dir / "runs" / f"{run_id}.changes"
+
+
+def capture_file(settings: Settings, run_id: str) -> Path:
+    return settings.state_dir / "runs" / f"{run_id}.capture"
 
 
 def replaced_files(settings: Settings, run_id: str) -> Path:
@@ -58,34 +69,70 @@ def service_output(settings: Settings, run_id: str, service: str) -> Path:
 
 def delete(settings: Settings, log: Path) -> None:
     shutil.rmtree(replaced_files(settings, log.stem), ignore_errors=True)
-    for path in (changes_file(settings, log.stem), *log.parent.glob(f"{log.stem}.*.output"), log):
+    beside = (
+        changes_file(settings, log.stem),
+        capture_file(settings, log.stem),
+        *log.parent.glob(f"{log.stem}.*.output"),
+    )
+    for path in (*beside, log):
         path.unlink(missing_ok=True)
 
 
-def header_of(log: Path) -> Record:
-    with closing(read_records(log)) as records:  # type: ignore[type-var]
-        return next(records)
+def public_key(settings: Settings, file: Path | None = None) -> Ed25519PublicKey | None:
+    """By default this machine's, if it has signed any log."""
+    folder = settings.state_dir / "keys"
+    if file:
+        return read_public_key(file)
+    return signing_key(folder).public_key() if (folder / "audit.key").exists() else None
 
 
-def describe(log: Path) -> dict[str, Any]:
-    """A line of `log ls`. A log that cannot be read still gets one."""
+class Replaced(AuditError):
+    """A run's file holds another run's log, which may well be whole."""
+
+
+def open_log(settings: Settings, log: Path, key: Ed25519PublicKey | None) -> Reader:
+    reader = Reader(log, key)
+    if log.parent == settings.state_dir / "runs" and (other := run_of(reader) or log.stem) != log.stem:
+        raise Replaced(f"the log of {log.stem} is gone: {log.resolve()} now holds that of {other}")
+    return reader
+
+
+def run_of(reader: Reader) -> str | None:
+    """Its id, which is safe in a path."""
+    return run if _RUN_ID.fullmatch(run := str(reader.header.get("run"))) else None
+
+
+def describe(
+    settings: Settings, log: Path, key: Ed25519PublicKey | None, most_bytes: float = math.inf
+) -> dict[str, Any]:
+    """A line of `log ls`. A log that cannot be read still gets one. One over that size is `unchecked`."""
     header, size, state = {}, 0, "missing"
-    with suppress(OSError, AuditError):
+    try:
         size, state = log.stat().st_size, "damaged"
-        header = header_of(log)
-        with log.open("rb") as file:
-            file.seek(max(size - 300, 0))
-            state = "running" if is_live(log) else "ended" if b',"type":"seal",' in file.read() else "crashed"
-    command = shlex.join(map(str, header.get("command") or ()))
-    facts = {name: header.get(name) for name in ("time", "policy", "partial")}
+        header = open_log(settings, log, key).header
+        state = verify(log, key).state if size <= most_bytes else "open" if is_live(log) else "unchecked"
+    except Replaced:
+        state = "replaced"
+    except (OSError, AuditError):
+        pass
+    command = header.get("command") or ""
+    texts = {name: header.get(name) and str(header[name]) for name in ("time", "policy", "name")}
     return {
         "run": log.stem,
-        "name": given_name(log) or header.get("name"),
-        "state": state,
+        **texts,
+        "name": given_name(log) or texts["name"],
+        "state": _STATES.get(state, state),
         "size": size,
-        "command": command,
-        **facts,
+        "command": shlex.join(map(str, command)) if isinstance(command, list) else str(command),
+        "partial": header.get("partial"),
     }
+
+
+def name_of(log: Path) -> object:
+    """Its sandbox's."""
+    with suppress(AuditError):
+        return Reader(log).header.get("name")
+    return None
 
 
 def given_name(log: Path) -> str | None:
@@ -130,7 +177,7 @@ def find_log(settings: Settings, file_or_run: str | None) -> Path:
     found = [log for log in logs if log.stem.startswith(file_or_run) or log.stem.endswith(file_or_run)]
     named = [log for log in logs if given_name(log) == file_or_run]
     if not named and len(found) != 1:
-        named = [log for log in logs if describe(log)["name"] == file_or_run]
+        named = [log for log in logs if name_of(log) == file_or_run]
     found = named[-1:] or (logs[-1:] if file_or_run == "last" else found)
     if len(found) > 1:
         raise UsageError(

@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     reveal: _Texts
     env: Mapping[str, str]
     setup: _Texts
+    capture: bool
     ask: bool
     ask_timeout: float | str
     on_ask: Callable[[Ask], Reply | Awaitable[Reply]]

@@ -1,8 +1,9 @@
 """A sandbox that this process owns."""
 
 import posixpath
+import shlex
 from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,11 +30,12 @@ from keyless.workspaces.mounts import Mounts
 from keyless.workspaces.private import refuse_real_values
 from keyless.workspaces.search import Search
 from keyless.workspaces.sharing import Sharing
-from keyless_gateway import Row, read_rows, ungrouped
+from keyless_gateway import AuditError, Row, read_rows, ungrouped
 from keyless_policies.additions import Addition
 from keyless_policies.model import Policy
 
 _LAST_WORDS_SECONDS = 2
+_RECORDED_CHARACTERS = 8000
 
 
 def workdir_of(plan: Plan, image: Image) -> str:
@@ -94,6 +96,7 @@ class LiveSandbox:
         command = replace(
             command, env={name: fill(text, self.session.variables) for name, text in command.env.items()}
         )
+        self._record(command)
         if command.service:
             return self._in_service(
                 command.service, replace(command, timeout=command.timeout or settings.timeout)
@@ -236,6 +239,20 @@ class LiveSandbox:
         finally:
             self._busy -= 1
             self.touch()
+
+    def _record(self, command: Command) -> None:
+        """Without its variables or input."""
+        words = self.session.redactor.text(shlex.join(command.argv))
+        words = words if len(words) <= _RECORDED_CHARACTERS else f"{words[:_RECORDED_CHARACTERS]}..."
+        details = {
+            name: getattr(command, name) for name in ("user", "cwd", "service") if getattr(command, name)
+        }
+        with suppress(AuditError):  # the summary tells of it, and nothing can leave meanwhile
+            self.session.note(
+                "exec",
+                command=words,
+                **{name: self.session.redactor.text(text) for name, text in details.items()},
+            )
 
     def _in_service(self, name: str, command: Command) -> Process:
         if not (running := self.services.get(name)):

@@ -33,7 +33,6 @@ from keyless.workspaces.sharing import Sharing
 from keyless.workspaces.workspace import Run, Workspace
 from keyless_certs import trust
 from keyless_gateway import SecretError, SessionHandle, is_own_port, ungrouped
-from keyless_policies.apis import reaches_a_model
 from keyless_policies.host_ports import idle_rules, with_host_ports
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
@@ -54,19 +53,6 @@ async def open_sandbox(
     mounts = Mounts(plan, progress.warn)
     egress = await Egress.prepare(plan, mounts.writable, progress.warn)
     _check_options(plan, session := egress.session)
-    reached = (
-        *plan.policy.allow,
-        *plan.policy.ask,
-        *(rule for each in plan.policy.secrets.values() for rule in each.to),
-    )
-    if (
-        settings.budget is not None
-        and plan.policy.mode != "public"
-        and not any(map(reaches_a_model, reached))
-    ):
-        progress.warn(
-            "the budget counts nothing, as no rule is for a model API. Name one, as in `api: openai`"
-        )
     for line in plan.notes:
         progress.tell(line)
     closed = [str(private.real(path)) for path in private.own_files(plan)]
@@ -115,6 +101,7 @@ async def open_sandbox(
             launch = Launch(egress.run_id, plan, images.image, images.sidecar, furniture, storage)
             launch = replace(launch, services=await companions.launches(launch, images, trusted))
             container = await backend.start(stack, launch, session)
+            session.name_programs(container.owner_of)
             background = await stack.enter_async_context(open_background())
             sandbox = LiveSandbox(
                 launch, egress, container, mounts, sharing, search, masker, clients, background

@@ -2,88 +2,91 @@
 
 import json
 import secrets
-import sqlite3
 import sys
 import tempfile
 import threading
 import webbrowser
+from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from keyless.host import runs
 from keyless.host.text import say
 from keyless.spec.errors import UsageError
 from keyless.spec.settings import Settings
-from keyless.viewer.index import Index
+from keyless.viewer.calls import Calls
 from keyless_gateway import claim_port
 from keyless_policies.errors import KeylessError
 
-_RUNS_LISTED = 200
-_RUNS_INDEXED = 3
+_NOTHING_ALLOWED = "default-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_REQUEST_BYTES = 256 * 1024
 
 
 class Viewer(ThreadingHTTPServer):
-    def __init__(self, settings: Settings, chosen: Path | None, port: int) -> None:
+    def __init__(self, calls: Calls, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
         self.token = secrets.token_urlsafe(24)
-        self.url = f"http://127.0.0.1:{self.server_port}/?token={self.token}"
-        self._settings = settings
-        self._chosen = chosen
-        self._indexes: dict[Path, Index] = {}
-        self._turn = threading.Lock()
-
-    def logs(self) -> dict[str, Path]:
-        """The only files that a request can name."""
-        logs = runs.all_logs(self._settings)[::-1][:_RUNS_LISTED]
-        return {log.stem: log for log in (*filter(None, [self._chosen]), *logs)}
-
-    def view(self, query: dict[str, str]) -> object:
-        if not (path := self.logs().get(query.get("run", ""))):
-            raise UsageError("there is no such run")
-        with self._turn:
-            self._indexes[path] = index = self._indexes.pop(path, None) or Index(path)
-            if len(self._indexes) > _RUNS_INDEXED:
-                self._indexes.pop(next(iter(self._indexes))).close()
-            return index.view(query)
+        self.url = f"http://127.0.0.1:{self.server_port}/?token={self.token}" + f"#run={calls.first}" * bool(
+            calls.first
+        )
+        self.calls: dict[str, Callable[..., object]] = {
+            f"/{call.__name__}": call for call in (calls.overview, calls.view, calls.answer, calls.allow)
+        }
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """A sandbox's published pages share this host, and so would share any cookie. The token is in none."""
+
     server: Viewer
     timeout = 30
 
     def do_GET(self) -> None:
-        viewer, target = self.server, urlsplit(self.path)
-        query = dict(parse_qsl(target.query))
-        # Another site can make its own name resolve to loopback.
-        if self.headers["host"] not in (f"127.0.0.1:{viewer.server_port}", f"localhost:{viewer.server_port}"):
-            return self._send(403, "text/plain", "This page is only for 127.0.0.1.\n")
-        if not secrets.compare_digest(query.get("token", "").encode(), viewer.token.encode()):
-            return self._send(
-                403, "text/plain", "Open the address that `keyless ui` printed, with its token.\n"
-            )
+        target = urlsplit(self.path)
+        if self._is_trusted(dict(parse_qsl(target.query)).get("token", "")):
+            self._send_page() if target.path == "/" else self._send(404, "text/plain", "Not found.\n")
+
+    def do_POST(self) -> None:
+        """Every call. No other origin can send the header, as no preflight is answered."""
+        if not self._is_trusted(self.headers.get("authorization", "").removeprefix("Bearer ")):
+            return
         try:
-            if target.path == "/":
-                self._send_page()
-            elif target.path == "/runs":
-                self._send(
-                    200, "application/json", json.dumps(list(map(runs.describe, viewer.logs().values())))
-                )
-            elif target.path == "/view":
-                self._send(200, "application/json", json.dumps(viewer.view(query)))
-            else:
-                self._send(404, "text/plain", "Not found.\n")
-        except (KeylessError, sqlite3.Error, OverflowError) as error:
+            arguments = json.loads(
+                self.rfile.read(min(max(int(self.headers["content-length"]), 0), _REQUEST_BYTES))
+            )
+            self._send(200, "application/json", json.dumps(self.server.calls[self.path](**arguments)))
+        except (KeylessError, OSError) as error:
             self._send(400, "text/plain", str(error))
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            self._send(
+                400, "text/plain", "That request is not valid: open the address that `keyless ui` printed."
+            )
+
+    def _is_trusted(self, token: str) -> bool:
+        host, port = self.headers["host"], self.server.server_port
+        # Another site can make its own name resolve to loopback.
+        if host not in (f"127.0.0.1:{port}", f"localhost:{port}") or self.headers["origin"] not in (
+            None,
+            f"http://{host}",
+        ):
+            self._send(
+                403, "text/plain", "This page is only for 127.0.0.1, and takes no request from another.\n"
+            )
+        elif not secrets.compare_digest(token.encode(), self.server.token.encode()):
+            self._send(403, "text/plain", "Open the address that `keyless ui` printed, with its token.\n")
+        else:
+            return True
+        return False
 
     def log_message(self, format: str, *args: object) -> None:
         """Requests hold the token."""
 
     def _send_page(self) -> None:
-        page, style, script = (
-            Path(__file__).with_name(f"page.{kind}").read_text() for kind in ("html", "css", "js")
+        page, style, *scripts = (
+            Path(__file__).with_name(name).read_text()
+            for name in ("page.html", "page.css", "drawing.js", "page.js")
         )
+        script = "".join(scripts)
         nonce = secrets.token_urlsafe()
         parts = (
             f'<style nonce="{nonce}">{style}</style><script type="module" nonce="{nonce}">{script}</script>'
@@ -98,9 +101,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(status)
             for name, value in {
                 "Content-Type": f"{content_type}; charset=utf-8",
-                "Content-Security-Policy": f"default-src 'none'; base-uri 'none'; frame-ancestors 'none'{allowed}",
+                "Content-Security-Policy": _NOTHING_ALLOWED + allowed,
                 "Cache-Control": "no-store",
-                "Referrer-Policy": "no-referrer",
+                "Cross-Origin-Opener-Policy": "same-origin",
+                "Cross-Origin-Resource-Policy": "same-origin",
+                "Referrer-Policy": "same-origin",
+                "X-Frame-Options": "DENY",
                 "X-Content-Type-Options": "nosniff",
             }.items():
                 self.send_header(name, value)
@@ -108,9 +114,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(text.encode(errors="replace"))
 
 
-def serve(settings: Settings, chosen: Path | None, port: int, *, browser: bool) -> None:
+def serve(settings: Settings, chosen: Path | None, key: Path | None, port: int, *, browser: bool) -> None:
+    calls = Calls(settings, chosen, key)
     try:
-        viewer = Viewer(settings, chosen, port)
+        viewer = Viewer(calls, port)
     except OSError as error:
         raise UsageError(
             f"cannot listen on port {port}: {error.strerror}. Leave --port out to get a free one"

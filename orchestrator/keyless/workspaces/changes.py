@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from keyless.host.text import counted
 
@@ -48,6 +49,16 @@ class Changes:
             for name, how in self.files.items()
             if how != "deleted" and _RUNS_UNASKED.search(name) and not _IN_PACKAGES.search(name)
         ]
+
+    def as_data(self, most: int | None) -> dict[str, Any]:
+        risky = set(self.run_unasked())
+        names = sorted(self.files, key=lambda name: name not in risky)
+        return {
+            "files": [
+                {"file": name, "change": self.files[name], "review": name in risky} for name in names[:most]
+            ],
+            "commits": [{"commit": each} for each in self.commits[:most]],
+        }
 
     def summary(self, run: str) -> Iterator[str]:
         if self.files or self.commits:

@@ -14,7 +14,8 @@ from hypothesis import given, settings, strategies as st
 from pydantic import SecretBytes
 from wsproto import frame_protocol, utilities
 
-from keyless_gateway import SocketStream, read_records
+from keyless_gateway import SocketStream
+from keyless_gateway.audit.records import parse_record
 from tests.support.bench import gateway
 
 HOSTS = ("a.example.test", "b.example.test")
@@ -235,7 +236,7 @@ def test_no_upstream_sees_a_value_that_the_policy_in_force_did_not_bind_to_it(mo
 
 def announced(bench):
     """The hosts that the log says a secret was about to go to."""
-    records = list(read_records(bench.handle.log.path))
+    records = list(map(parse_record, bench.handle.log.path.read_bytes().splitlines()))
     hosts = {each["id"]: each["host"] for each in records if each["type"] == "begin"}
     return {
         hosts[each["id"]]

@@ -2,10 +2,15 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import pytest
 import trio
+from wsproto.frame_protocol import FrameProtocol
+from wsproto.utilities import generate_accept_token
 
+from keyless_gateway.inspectors.models import read_call
+from keyless_policies.model import Budget
 from tests.support.bench import gateway
 from tests.support.calls import JSON, answering, events, post
 from tests.support.pki import HOST
@@ -59,6 +64,9 @@ BODIES = {
     "any host": ({"tools": [{"type": "web_fetch_20250910"}]}, "provider_fetch"),
     "gemini's": ({"tools": [{"urlContext": {}}]}, "provider_fetch"),
     "a backslash": (FETCHES["image"]("https://open.example.test\\@out.example.test/"), "provider_fetch"),
+    "its own host's other port": (FETCHES["image"](f"http://{HOST}:9200/"), "provider_fetch"),
+    "a variable": ({"prompt": {"variables": {"results": {"image_url": OUT}}}}, "provider_fetch"),
+    "a variable's text": ({"prompt": {"variables": {"url": OUT}}}, None),
     "text": (block(type="text", text=OUT), None),
     "a tool's input": (block(type="tool_use", input={"url": OUT}), None),
     "a schema": ({"tools": [{"name": "a", "input_schema": {"properties": {"url": {"default": OUT}}}}]}, None),
@@ -78,9 +86,11 @@ async def test_a_body_that_could_be_read_another_way_gets_that_verdict_or_a_refu
         responses = [
             await post(bench, "/v1/messages", gzip.compress(body), {"Content-Encoding": "gzip"}),
             await post(bench, "/v1/messages", body, {"Content-Type": "image/png"}),
+            await post(bench, "/v1/messages/batches", body, {"Content-Type": "image/png"}),
+            await post(bench, "/v1/messages", body, {"Upgrade": "websocket"}),
             await post(bench, "/v1/messages", body[:-1] + b',"messages":[]}'),
         ]
-        assert [each.reason for each in responses] == ["provider_fetch", "provider_fetch", "bad_request"]
+        assert [each.reason for each in responses] == [*["provider_fetch"] * 4, "bad_request"]
 
 
 CHAT = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
@@ -200,7 +210,71 @@ async def test_a_budget_is_passed_by_one_request_at_most(manner):
         assert 0.05 <= sum(row.get("cost_usd", 0) for row in await bench.rows(20)) < 0.07
 
 
+async def test_a_sandboxs_budget_counts_a_host_that_no_one_named_as_a_model_api():
+    async with gateway() as bench:
+        await bench.handle.set_policy(replace(bench.handle.policy, budget=Budget(0.001)), bench.environ)
+        answering(bench, USED)
+        assert [(await post(bench, "/v1/messages", CLAUDE)).reason for _ in range(2)] == [
+            None,
+            "budget_spent",
+        ]
+
+
 async def test_what_the_provider_refuses_costs_nothing():
     async with model_api(budget={"usd": 0.001}) as bench:
         bench.replies_with(b"HTTP/1.1 529 Busy\r\nContent-Length: 0\r\n\r\n")
         assert [(await post(bench, "/v1/messages", CLAUDE)).status for _ in range(3)] == [529] * 3
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"generate": False},
+        {"max_output_tokens": 1},
+        {"maxTokens": 1},
+        {"generationConfig": {"maxOutputTokens": 1}},
+    ],
+)
+def test_a_limit_that_the_route_would_ignore_is_none(fields):
+    assert read_call(fields, 10, "/v1/chat/completions", "tokens").most_output is None
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"fileData": {"fileUri": "files/a"}},
+        {"inlineData": {}},
+        {"prompt": {"id": "a"}},
+        {"tools": [{"googleSearch": {}}]},
+    ],
+)
+def test_the_size_of_a_request_does_not_bound_its_media(fields):
+    assert (read_call(fields, 10, "/v1/responses", "tokens").most_input or 10**9) > 10**6
+
+
+async def test_an_error_about_another_message_gives_nothing_back():
+    async def handler(peer):
+        accept = generate_accept_token((await peer.next_request()).headers["sec-websocket-key"].encode())
+        await peer.send(
+            b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: upgrade\r\nSec-WebSocket-Accept: %b\r\n\r\n"
+            % accept
+        )
+        frames, count = FrameProtocol(client=False, extensions=[]), 0
+        while count < 2:
+            frames.receive_bytes(await peer.receive())
+            count += len(list(frames.received_frames()))
+        await peer.send(frames.send_data('{"type": "error", "about": "the ping"}'))
+        await peer.until_closed()
+
+    async with model_api("openai", budget={"usd": 0.01}) as bench:
+        bench.handler, peer, frames = handler, await bench.http1(), FrameProtocol(client=True, extensions=[])
+        head = f"Host: {HOST}\r\nAuthorization: Bearer {bench.placeholder}\r\nUpgrade: websocket\r\nConnection: upgrade"
+        await peer.send(
+            f"GET /v1/responses HTTP/1.1\r\n{head}\r\nSec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
+        )
+        await peer.until(b"\r\n\r\n")
+        create = '{"type": "response.create", "model": "gpt-4o"}'
+        await peer.send(frames.send_data(create) + frames.send_data('{"type": "ping"}'))
+        await peer.until(b"the ping")
+        await peer.send(frames.send_data(create))
+        assert b"budget_spent" in await peer.until_closed()

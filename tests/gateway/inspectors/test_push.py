@@ -51,6 +51,17 @@ async def test_another_spelling_of_the_route_is_a_push_too(path):
         assert (await post(bench, path, push_of(MAIN))).reason == "push_refused"
 
 
+@pytest.mark.parametrize(
+    ("key", "branch", "reason"), [("allow", "agent/*", "push_refused"), ("deny", "main", "denied_by_rule")]
+)
+@pytest.mark.parametrize(("written", "sent"), [("/a.git", "/a"), ("/a", "/a.git")])
+async def test_a_rule_covers_a_repository_with_its_suffix_or_without(key, branch, reason, written, sent):
+    async with gateway(
+        {"mode": "public", key: [{"host": HOST, "paths": f"{written}/**", "push": branch}]}
+    ) as bench:
+        assert (await post(bench, f"{sent}/git-receive-pack", push_of(MAIN))).reason == reason
+
+
 async def test_every_push_names_its_refs_with_no_rule_about_them():
     async with gateway() as bench:
         await post(bench, PATH, push_of(MAIN, f":{GOOD}"))
@@ -71,6 +82,11 @@ ON_GITHUB = [
     ("PUT api.github.com/repos/acme/app/contents/a", b"{}", "push_refused"),
     ("PUT api.github.com/repos/acme/app/pulls/1/merge", b"{}", "push_refused"),
     ("POST api.github.com/repos/acme/app/releases", b"{}", "push_refused"),
+    (
+        "POST api.github.com/graphql",
+        b'{"Query":"{","query":"mutation { deleteRef { a } }","QUERY":"}"}',
+        "bad_request",
+    ),
     ("POST api.github.com/graphql", mutation("{ viewer { login } }"), None),
     ("POST api.github.com/graphql", mutation("mutation { createPullRequest(input: {}) { a } }"), None),
     (

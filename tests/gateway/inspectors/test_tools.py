@@ -35,6 +35,7 @@ CALLS = {
     "another name, encoded": (tool_call("get"), {"Mcp-Name": "=?base64?ZHJvcA==?="}, "bad_request"),
     "another method": ({"jsonrpc": "2.0", "method": "ping"}, {"Mcp-Method": "tools/call"}, "bad_request"),
     "another parameter": (tool_call("get", a="b"), {"Mcp-Param-A": "c"}, "bad_request"),
+    "a task": ({"jsonrpc": "2.0", "method": "tasks/get", "params": {"taskId": "t"}}, {"Mcp-Name": "t"}, None),
     "no call": ({"jsonrpc": "2.0", "id": 1, "method": "initialize"}, {}, None),
 }
 

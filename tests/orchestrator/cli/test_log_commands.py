@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import subprocess
+from contextlib import closing
 
 import pytest
 
@@ -9,7 +10,7 @@ from keyless_gateway.audit.reader import read_rows
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy
 from tests.support.cli import KEYLESS, json_lines, keyless, output_and_peak
-from tests.support.logs import add, new_run
+from tests.support.logs import TAMPERINGS, add, add_many, log_at, new_run, tamper
 
 HOSTILE = [
     "=cmd|' /C calc'!A0",
@@ -74,7 +75,7 @@ def test_the_summary_puts_findings_first(run):
         "sent": 6_000_000,
         "received": 20,
     }
-    assert re.search(r"(?s)^FINDING.*\nK +api.a.test +1 +6.0 MB", keyless("log", "summary").stdout)
+    assert re.search(r"(?s)^Sealed.*FINDING.*\nK +api.a.test +1 +0 +6.0 MB", keyless("log", "summary").stdout)
 
 
 def test_verify_needs_only_the_public_key(run, tmp_path):
@@ -144,3 +145,71 @@ def test_a_million_records_are_read_in_bounded_memory(million, words, expected, 
     output, peak = output_and_peak("log", *words, million.path, *key)
     record_property("peak_megabytes", peak / 1e6)
     assert (expected in output, peak < 200e6) == (True, True)
+
+
+@pytest.mark.parametrize("kind", TAMPERINGS)
+def test_every_view_tells_of_tampering_and_shows_the_good_rows(kind):
+    with new_run() as log:
+        add_many(log, 5, hosts=5)
+    tamper(log.path, kind)
+    state = TAMPERINGS[kind][1]
+    for words in ([], ["summary"], ["--csv"], ["--all", "--json"]):
+        done = keyless("log", *words, code=int(state == "tampered"))
+        said = done.stderr if words[-1:] in (["--csv"], ["--json"]) else done.stdout
+        assert (f"this log is {state}" in said.lower(), "h4.test" in done.stdout) == (True, True)
+    assert json_lines("log", "ls", "--json")[0]["state"] == {"unsealed": "crashed"}.get(state, state)
+
+
+def test_nothing_is_learned_from_a_tampered_log():
+    with new_run() as log:
+        add_many(log, 5, hosts=5)
+    tamper(log.path, "chained anew")
+    assert keyless("policy", "learn", code=2).stdout == ""
+
+
+def test_another_machines_log_is_read_and_not_called_whole(run, tmp_path):
+    with closing(log_at(tmp_path / "theirs")) as log:
+        add(log)
+    assert "signed with another key" in keyless("log", log.path).stdout
+    assert (
+        "unverified"
+        in keyless("log", "summary", run, env={"KEYLESS_STATE_DIR": str(tmp_path / "none")}).stdout
+    )
+
+
+def test_all_searches_every_run_or_one_sandboxs_starts():
+    ids = []
+    for name in ("dev", None, "dev"):
+        with new_run(name=name) as log:
+            add(log, secrets=["K"], program="git")
+            add(log, "b.test")
+        ids.append(log.path.stem)
+    log.path.with_name("20200101-000000-0.jsonl").symlink_to("gone")
+    done = keyless("log", "--all", "--secret", "k", "--since", "7d")
+    assert (
+        [line.split()[0] for line in done.stdout.splitlines()[1:4]],
+        "was not searched" in done.stderr,
+    ) == (ids, True)
+    assert [row["run"] for row in json_lines("log", "--all", "dev", "--program", "Git", "--json")] == ids[::2]
+
+
+def test_the_summary_totals_what_was_done():
+    with new_run() as log:
+        for cost in (0.5, 0.25, None):
+            add(log, model="m", tokens={"input": 10, "output": 1}, cost_usd=cost, program="node")
+        add(log, path="/a.git/git-receive-pack", refs=["refs/heads/a"], answered_by="me")
+        add(log, "a.test", "tool_refused", tool="drop")
+        log.note("exec", command="make test")
+    (summary,) = json_lines("log", "summary", "--json")
+    assert {
+        name: [tuple(row.values()) for row in summary[name]]
+        for name in ("models", "pushes", "tools", "answers")
+    } == {
+        "models": [("m", 3, 0, 30, 3, 0.75, 1)],
+        "pushes": [("a.test/a.git", "refs/heads/a", 1, 0)],
+        "tools": [("a.test", "drop", 1, 1)],
+        "answers": [("GET a.test/a.git/git-receive-pack", "allow", "me", 1)],
+    }
+    assert re.search(
+        r"(?s)PROGRAM \(AS CLAIMED\).*node.*\$0.7500.*make test", keyless("log", "summary").stdout
+    )

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, strategies as st
 from ruamel.yaml import YAML
 
+from keyless.advice.judging import judged
 from keyless.advice.learn import _Paths
 from keyless_policies.decide import Judge, Request
 from keyless_policies.load import load_policy
@@ -166,3 +167,43 @@ def test_the_policy_commands_know_what_a_request_does(tmp_path):
         in keyless("policy", "explain", path, "POST", "mcp.example.test/mcp", "--tool", "drop", code=1).stdout
     )
     jsonschema.validate(YAML(typ="safe").load(CONTROLS), json.loads(keyless("policy", "schema").stdout))
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("flags", [[], ["--paths"]])
+def test_a_learned_policy_frees_no_branch_and_no_tool(tmp_path, is_used, flags):
+    (path := tmp_path / "policy.yaml").write_text(
+        "allow: [{host: a.test, push: agent/*}, {host: a.test, paths: /mcp, tools: list_*}]"
+    )
+    with new_run(policy=str(path)) as log:
+        add(log, method="POST", path="/mcp", **{"tool": "list_a"} if is_used else {})
+        add(
+            log,
+            method="POST",
+            path="/a/git-receive-pack",
+            **{"refs": ["refs/heads/agent/a"]} if is_used else {},
+        )
+    learned = load_policy(path, content=keyless("policy", "learn", *flags).stdout.encode())
+    tries = [("/mcp", {"tool": "list_a"}), ("/mcp", {"tool": "drop"})]
+    tries += [
+        (f"/{name}/git-receive-pack", {"push": [branch]})
+        for name, branch in (("a", "agent/a"), ("a", "main"), ("b", "main"))
+    ]
+    verdicts = [
+        judged(learned, Request("a.test", 443, "POST", path), **action).allowed for path, action in tries
+    ]
+    assert verdicts == [is_used, False, is_used, False, False]
+
+
+def test_one_more_branch_opens_nothing_else(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text('use: ["github:acme/app:agent/*"]\n')
+    keyless("policy", "allow", path, "github.com", "--push", "dev")
+    pushes = (
+        Request("github.com", 443, "POST", f"/{name}/git-receive-pack") for name in ("acme/app", "else/app")
+    )
+    assert [judged(load_policy(path), each, push=["dev"]).allowed for each in pushes] == [True, False]
+
+
+def test_a_switch_where_rules_belong_names_its_place(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text("ask: true")
+    assert "sandbox: {ask: true}" in keyless("policy", "check", path, code=2).stderr

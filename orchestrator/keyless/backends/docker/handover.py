@@ -30,7 +30,7 @@ class HandoverWire:
     async def accept(self) -> Incoming:
         while True:
             try:
-                sock, _ = await self._connections.accept()
+                sock, source = await self._connections.accept()
             except OSError:  # out of descriptors: the connection waits in the backlog
                 await trio.sleep(_RETRY_SECONDS)
                 continue
@@ -39,7 +39,7 @@ class HandoverWire:
             except OSError:
                 sock.close()
             else:
-                return Incoming(SocketStream(sock), socket.inet_ntoa(address), port)
+                return Incoming(SocketStream(sock), socket.inet_ntoa(address), port, source)
 
     async def next_query(self) -> Query:
         message, sender = await self._queries.recvfrom(4096)

@@ -26,13 +26,13 @@ async def relay(listener: socket.socket, queries: socket.socket) -> None:
         while True:
             await places.acquire()
             try:
-                sock, _ = await loop.sock_accept(listener)
+                sock, source = await loop.sock_accept(listener)
                 port, address = PLACE.unpack_from(sock.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16), 2)
             except OSError:
                 places.release()
                 await asyncio.sleep(0)
             else:
-                channel = owner.open({"address": socket.inet_ntoa(address), "port": port})
+                channel = owner.open({"address": socket.inet_ntoa(address), "port": port, "source": source})
                 start(carry(sock, channel)).add_done_callback(lambda _: places.release())
 
     loop, places = asyncio.get_running_loop(), asyncio.Semaphore(MOST_CONNECTIONS)

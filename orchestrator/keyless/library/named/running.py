@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import trio
+
 from keyless.host.background import open_background
 from keyless.library.named.remote import RemoteSandbox
 from keyless.spec.errors import UsageError
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _FOLDER = "running"
 _STALE_SECONDS = 60
+_SUSPENDED_AFTER_SECONDS = 5  # as by Ctrl-Z, which must not keep other runs from their answers
 _SHORTEST_ID = 6  # so that a mistyped name stops no run
 
 
@@ -43,10 +46,11 @@ async def all_running(settings: Settings) -> list[tuple[RemoteSandbox, dict[str,
     """Each with what it says of itself."""
     found = []
     for path in sorted(settings.state_dir.glob(f"{_FOLDER}/*")):
-        if about := await (remote := RemoteSandbox(path)).about():
-            found.append((remote, about))
-        else:
-            _remove_if_stale(path)
+        with trio.move_on_after(_SUSPENDED_AFTER_SECONDS):
+            if about := await (remote := RemoteSandbox(path)).about():
+                found.append((remote, about))
+            else:
+                _remove_if_stale(path)
     return found
 
 
@@ -69,17 +73,18 @@ def _remove_if_stale(path: Path) -> None:
 
 
 async def waiting_asks(settings: Settings) -> list[dict[str, Any]]:
-    return [
-        ask
-        for path in sorted(settings.state_dir.glob(f"{_FOLDER}/*"))
-        for ask in await RemoteSandbox(path).asks()
-    ]
+    waiting = []
+    for path in settings.state_dir.glob(f"{_FOLDER}/*"):
+        with trio.move_on_after(_SUSPENDED_AFTER_SECONDS):
+            waiting += await RemoteSandbox(path).asks()
+    return sorted(waiting, key=lambda ask: ask["time"])
 
 
 async def answer(settings: Settings, ask: str, *, allows: bool, always: bool, by: str) -> None:
     for path in settings.state_dir.glob(f"{_FOLDER}/*"):
-        if await RemoteSandbox(path).answer(ask, allows=allows, always=always, by=by):
-            return
+        with trio.move_on_after(_SUSPENDED_AFTER_SECONDS):
+            if await RemoteSandbox(path).answer(ask, allows=allows, always=always, by=by):
+                return
     raise UsageError(
         f"no request waits as {ask}: it has been answered or has timed out. `keyless asks` lists the others"
     )
