@@ -11,6 +11,7 @@ demo: setup
 	@scripts/with-engine $(BIN)/keyless demo
 
 test: setup
+	@scripts/setup-harbor
 	@scripts/with-engine $(BIN)/python -m tests.support.toolbox
 	scripts/with-engine $(BIN)/pytest -q -n 2 $(ARGS)
 

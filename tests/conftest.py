@@ -56,8 +56,11 @@ def million(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(config, items):
-    """CI runs them all. Where limits cannot be enforced, one test shows that a start is refused."""
-    absent = {"limits": not HAS_LIMITS, "own_engine": not os.environ.get("TEST_OWN_ENGINE")}
+    """CI runs all but `compose`. Where limits cannot be enforced, one test shows that a start is refused."""
+    absent = {
+        "limits": not HAS_LIMITS,
+        **{name: not os.environ.get(f"TEST_{name.upper()}") for name in ("own_engine", "compose")},
+    }
     if unfit := [item for item in items if any(absent.get(mark.name) for mark in item.iter_markers())]:
         config.hook.pytest_deselected(items=unfit)
         items[:] = [item for item in items if item not in unfit]

@@ -82,8 +82,9 @@ class Desk:
             )
         ):
             return False
+        covers = {"covers": "{always}: {method} {host}:{port}{path}".format(**asked.shown)} if always else {}
         self._session.log.note(
-            "answer", ask=number, answer="allow" if allows else "deny", always=always, by=by
+            "answer", ask=number, answer="allow" if allows else "deny", always=always, by=by, **covers
         )
         if always and len(self._standing) < limits.STANDING_ANSWERS:
             self._standing[asked.scope] = _Answer(allows, by)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from mitmproxy.http import Headers, Request, Response
 
 _PIECE_BYTES = 100  # what keeping one costs, beside its data
+_LONGEST_CLOSE = 131
+_STEP_BYTES = 16 * 1024
+_MOST_SECONDS = 0.05  # for decoding one body, on the loop that all sandboxes share
 
 
 class Captures:
@@ -89,16 +92,19 @@ class Tap:
 
     def _message(self, head: "Request | Response", from_client: bool, is_whole: bool) -> dict[str, object]:
         body, is_whole = bytearray(), is_whole and from_client not in self._cut
+        deadline = time.thread_time() + _MOST_SECONDS
         try:
             for piece in _decoded(
                 head.headers, (data for side, _, data in self._pieces if side == from_client)
             ):
                 body += piece
-                if len(body) > limits.CAPTURED_BODY_BYTES:
+                if len(body) > limits.CAPTURED_BODY_BYTES or time.thread_time() > deadline:
                     is_whole = False
                     break
         except Refusal:
             is_whole = False
+            if from_client:  # what it sent is the sandbox's own, whatever its headers say
+                body = bytearray().join(data for side, _, data in self._pieces if side)
         headers = [[self._text(name), self._text(value)] for name, value in head.headers.fields]
         return {
             "version": head.http_version,
@@ -110,17 +116,28 @@ class Tap:
     def _messages(self, headers: "Headers") -> Iterator[dict[str, object]]:
         from keyless_gateway.scrub.websocket import Frames  # it brings wsproto
 
-        with suppress(Refusal):
-            extensions, room = headers.get("sec-websocket-extensions", ""), 2 * limits.CAPTURED_BODY_BYTES
-            frames = {side: Frames(extensions, from_server=not side) for side in (True, False)}
+        room, deadline = 2 * limits.CAPTURED_BODY_BYTES, time.thread_time() + 4 * _MOST_SECONDS
+        try:
+            frames = {
+                side: Frames(headers.get("sec-websocket-extensions", ""), from_server=not side)
+                for side in (True, False)
+            }
             for from_client, moment, data in self._pieces:
+                is_closed = frames[from_client].is_closed
                 for message in frames[from_client].read(data):
+                    room -= len(message.data) + _PIECE_BYTES if message else 0
+                    if room < 0 or time.thread_time() > deadline:
+                        return self._cut.update(frames)
                     if message and not message.opcode.iscontrol():
-                        if (room := room - len(message.data) - _PIECE_BYTES) < 0:
-                            self._cut.update(frames)
-                            return
                         body = self._body(message.data, True)
                         yield {"sent": from_client, "time": moment, "opcode": message.opcode, "body": body}
+                    is_closed |= bool(
+                        message and message.opcode.name == "CLOSE" and len(data) > _LONGEST_CLOSE
+                    )
+                if is_closed:  # more may have followed
+                    self._cut.add(from_client)
+        except Refusal:
+            self._cut.update((True, False))
 
     def _text(self, text: bytes) -> str:
         return self._captures.redactor.content(text).decode("latin-1")
@@ -135,4 +152,7 @@ class Tap:
 def _decoded(headers: "Headers", pieces: Iterable[bytes]) -> Iterator[bytes]:
     coding = coding_named(headers.get("content-encoding", ""))
     for data in pieces:
-        yield from coding.decode(data) if coding else (data,)
+        for start in range(0, len(data), _STEP_BYTES):
+            piece = data[start : start + _STEP_BYTES]
+            yield from coding.decode(piece) if coding else (piece,)
+            yield b""

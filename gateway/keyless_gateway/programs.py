@@ -38,7 +38,7 @@ class Programs:
         """From the connection's own task, which goes on at once."""
 
         async def ask(identify: Callable[[Socket], Awaitable[str]]) -> None:
-            claim.program = (await identify(socket))[:100]
+            claim.program = (await identify(socket))[:100].encode(errors="replace").decode()
             claim.heard.set()
             self._unanswered -= 1
 

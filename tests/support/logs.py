@@ -84,6 +84,19 @@ def _edited(lines):
 TAMPERINGS = {
     "edited": (_edited, "tampered"),
     "chained anew": (lambda lines: _chained_anew(_edited(lines)), "tampered"),
+    "unsigned": (
+        lambda lines: _chained_anew(
+            [
+                lines[0],
+                *(b'{"n":%d,%b' % (at, line.partition(b",")[2]) for at, line in enumerate(lines[2:-1], 2)),
+            ]
+        ),
+        "tampered",
+    ),
+    "all anew": (
+        lambda lines: _chained_anew([lines[0].replace(b"keyless", b"other"), *lines[1:]]),
+        "tampered",
+    ),
     "dropped": (lambda lines: lines[:3] + lines[4:], "tampered"),
     "no header": (lambda lines: lines[1:], "tampered"),
     "reordered": (lambda lines: [*lines[:2], lines[3], lines[2], *lines[4:]], "tampered"),

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from keyless_gateway.errors import AuditError
 
+RECORDS_PER_CHECKPOINT = 1000  # the first is record 2
 HASH_FIELD = b',"hash":"'
 SUFFIX_BYTES = len(HASH_FIELD) + 64 + len(b'"}')
 

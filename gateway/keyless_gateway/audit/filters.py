@@ -10,7 +10,7 @@ from keyless_gateway.errors import AuditError
 from keyless_policies.hosts import HostPattern
 from keyless_policies.values import parse_seconds
 
-_SEARCHED = ("status", "reason", "rule", "failure", "program", "model", "tool", "refs", "secrets", "carried")
+_SEARCHED = ("status", "reason", "rule", "failure", "program", "model", "tool", "refs")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Filter:
             (not self.verdict or row["verdict"] == self.verdict)
             and self._covers(row["time"])
             and (not self.hosts or any(pattern.matches(row["host"], row["port"]) for pattern in self.hosts))
-            and (not self.secrets or any(name.lower() in self.secrets for name in names_in(row)))
+            and (not self.secrets or any(name.lower() in self.secrets for name in _secrets_in(row)))
             and (not self.programs or (row.get("program") or "").lower() in self.programs)
             and (not self.words or all(map(_text_of(row).__contains__, self.words)))
         )
@@ -66,9 +66,20 @@ class Filter:
         return time >= self.since and (not self.until or time < self.until)
 
 
+def _secrets_in(row: Row) -> list[str]:
+    return [*names_in(row), *(each["secret"] for each in row.get("unswapped") or ())]
+
+
 def _text_of(row: Row) -> str:
     request = f"{row['method'] or row['kind']} {row['host']}{row['path'] or ''}"
-    return " ".join([request, *(str(row.get(name) or "") for name in _SEARCHED)]).lower()
+    return " ".join(
+        [
+            request,
+            "scrubbed" * bool(row["scrubbed"]),
+            *_secrets_in(row),
+            *(str(row.get(name) or "") for name in _SEARCHED),
+        ]
+    ).lower()
 
 
 def names_in(row: Row) -> list[str]:
@@ -83,6 +94,8 @@ def _moment(text: str | None, option: str) -> str:
     try:
         if re.match(r"\s*\d{4}-", text):
             moment = datetime.fromisoformat(text.strip().upper())
+        elif text.strip()[-1:].isdigit():  # days were more likely meant than seconds
+            raise ValueError
         else:
             moment = datetime.now(UTC) - timedelta(seconds=parse_seconds(text))
         return (

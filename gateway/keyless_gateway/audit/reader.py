@@ -20,16 +20,22 @@ _EMPTY_ROW = {**dict.fromkeys(FIELDS), "scrubbed": 0}
 class Reader:
     """It passes over what is no record, and marks as `unverified` a row that breaks the chain. So ask for its verdict."""
 
-    def __init__(self, path: Path, key: Ed25519PublicKey | None = None) -> None:
+    def __init__(self, path: Path, key: Ed25519PublicKey | None = None, *, is_ours: bool = False) -> None:
         self.path, self.key = path, key
         self.header = _header_of(path)
-        self.chain = Chain(path, key)
+        self.chain = Chain(path, key, is_ours=is_ours)
         self.unfinished: dict[int, Row] = {}
         self.on_event: Callable[[Record], None] = lambda event: None
 
     @property
     def verdict(self) -> Verdict:
         return self.chain.verdict
+
+    @property
+    def has_true_header(self) -> bool:
+        """By the signature that follows it."""
+        start = Chain(self.path, self.key)
+        return len(list(islice(start.lines(), 2))) == 2 and start.verdict.state != "tampered"
 
     def changes(self) -> Iterator[Row]:
         """Each row as it begins, and the same one as it ends. It goes on from where the last call left off."""

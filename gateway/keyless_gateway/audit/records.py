@@ -1,7 +1,6 @@
 """What a line of a log must hold, so that no reader need check again."""
 
 import json
-import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -28,6 +27,10 @@ def _has(kind: type, *keys: str) -> Callable[[Any], bool]:
     return lambda value: type(value) is dict and all(type(value.get(key)) is kind for key in keys)
 
 
+def _is_amount(number: float) -> bool:
+    return 0 <= number < 1e18
+
+
 def _each(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda values: all(map(check, values))
 
@@ -36,9 +39,9 @@ _CONTENTS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_NAMES, _each(str.__instancecheck__)),
     "advice": _each(_has(str, "under", "rule")),
     "unswapped": _each(_has(str, "secret", "header")),
-    "tokens": _has(int, "input", "output"),
+    "tokens": lambda tokens: _has(int, "input", "output")(tokens) and all(map(_is_amount, tokens.values())),
     "capture": _has(int, "at"),
-    "cost_usd": math.isfinite,
+    **dict.fromkeys(("sent", "received", "ms", "cost_usd"), _is_amount),
 }
 _decode = json.JSONDecoder(parse_constant=int).raw_decode  # which refuses NaN
 

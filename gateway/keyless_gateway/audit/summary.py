@@ -1,5 +1,6 @@
 """What a log comes to: for a run's last words, `log summary` and the page alike. Memory is bounded."""
 
+import json
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,7 +11,7 @@ from keyless_gateway.audit.totals import OTHERS, Table, count
 
 _BYTES = "requests refused sent received"
 _USAGE = "input_tokens output_tokens cost_usd unpriced"
-_MOST_COMMANDS = 10_000
+_MOST_COMMANDS = 5000
 
 
 class Summary:
@@ -36,6 +37,8 @@ class Summary:
         self._findings = Findings()
         self._commands = deque[dict[str, str]](maxlen=_MOST_COMMANDS)
         self._command_count = 0
+        self._running: dict[str, dict[str, str]] = {}
+        self._rules = deque[dict[str, str]](maxlen=_MOST_COMMANDS)
 
     def add_all(self, rows: Iterable[Row]) -> "Summary":
         for row in rows:
@@ -64,11 +67,25 @@ class Summary:
             count(self.reached, host, OTHERS)
 
     def add_event(self, event: Record) -> None:
-        if event.get("event") == "exec":
-            self._command_count += 1
-            self._commands.append(
-                {name: str(event.get(name) or "")[:2000] for name in ("time", "user", "service", "command")}
-            )
+        def texts(*names: str) -> dict[str, str]:
+            return {name: str(event.get(name) or "")[:8003] for name in names}
+
+        number = str(event.get("number"))
+        match event:
+            case {"event": "exec"}:
+                self._command_count += 1
+                self._commands.append(
+                    command := {**texts("time", "user", "service"), "exit": "", **texts("command")}
+                )
+                self._running = {**dict(list(self._running.items())[-99:]), number: command}
+            case {"event": "exit", "code": code, "outcome": outcome} if number in self._running:
+                self._running.pop(number)["exit"] = str(code if outcome == "exited" else outcome)[:20]
+            case {"event": "allow", "rules": rules}:
+                self._rules.append({**texts("time", "by"), "added": json.dumps(rules)[:2000]})
+            case {"event": "answer", "always": True}:
+                self._rules.append(
+                    {**texts("time", "by"), "added": f"{event.get('answer')} {event.get('covers')}"[:2000]}
+                )
 
     def as_data(self, most: int | None = None, unfinished: Collection[Row] = ()) -> dict[str, Any]:
         """`unfinished` are rows that will be added when they end. `more` counts what each list leaves off."""
@@ -86,6 +103,7 @@ class Summary:
         for row in unfinished:
             self._total(row, -1)
         lists["commands"], sizes["commands"] = list(self._commands)[-(most or 0) :], self._command_count
+        lists["rules"], sizes["rules"] = list(self._rules)[-(most or 0) :], len(self._rules)
         more = {name: size - len(lists[name]) for name, size in sizes.items()}
         return {"findings": list(self._findings.as_data(hosts)), "totals": totals, **lists, "more": more}
 

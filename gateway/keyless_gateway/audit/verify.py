@@ -10,7 +10,7 @@ from typing import Literal
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from keyless_gateway.audit.chain import HASH_FIELD, SUFFIX_BYTES, link, signed_text
+from keyless_gateway.audit.chain import HASH_FIELD, RECORDS_PER_CHECKPOINT, SUFFIX_BYTES, link, signed_text
 from keyless_gateway.audit.files import MAX_LINE_BYTES, is_live, opened
 
 _NUMBER = re.compile(rb'\{"n":(\d{1,18}),')
@@ -31,7 +31,9 @@ class Verdict:
 class Chain:
     """With no key, signatures are not checked."""
 
-    def __init__(self, path: Path, key: Ed25519PublicKey | None) -> None:
+    def __init__(self, path: Path, key: Ed25519PublicKey | None, *, is_ours: bool = False) -> None:
+        """`is_ours`: it is known to have been signed with this key."""
+        self._is_ours = is_ours
         self.offset = self.count = 0
         self.is_live = False
         self._path, self._key = path, key
@@ -93,6 +95,8 @@ class Chain:
                 self.condemn(self._explain(line, number, previous), number)
         elif line.startswith(_SIGNED, len(start)):
             self._check_signature(line, number, previous)
+        elif number % RECORDS_PER_CHECKPOINT == 2:
+            self.condemn(f"the signature that belongs at record {number} was taken out", number)
         return is_linked
 
     def _check_signature(self, line: bytes, number: int, previous: bytes) -> None:
@@ -111,7 +115,7 @@ class Chain:
                 ", or it was signed with another key (see --key)" * (not self._signed),
             )
             why = f"records {first} to {number} were rewritten{other}"
-            self._fault = self._fault or Verdict("tampered", why, first, not self._signed)
+            self._fault = self._fault or Verdict("tampered", why, first, not (self._signed or self._is_ours))
 
     def _explain(self, line: bytes, number: int, previous: bytes) -> str:
         start = b'{"n":%d,' % number

@@ -17,8 +17,6 @@ from keyless_gateway.errors import AuditError
 
 FORMAT = 1
 
-_RECORDS_PER_CHECKPOINT = 1000
-
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -62,7 +60,7 @@ class AuditLog:
         if self.is_full and record["type"] in ("begin", "row"):  # what has begun may still end
             self.failures += 1
             raise AuditError(f"the audit log {self.path} has reached its limit: raise `log_size`")
-        if self._count % _RECORDS_PER_CHECKPOINT == 1:
+        if self._count % chain.RECORDS_PER_CHECKPOINT == 1:
             self._sign("checkpoint")
         self._append(record)
 

@@ -28,7 +28,14 @@ def write_har(sources: Iterable[Source], file: BinaryIO) -> None:
     file.write(b'{"log": %b, "entries": [' % json.dumps(frame)[:-1].encode())
     for source in sources:
         for flow in _flows(source):
-            entry = {**saver.flow_entry(flow, set()), "comment": flow.comment}
+            try:
+                entry = saver.flow_entry(flow, set())
+            except (TypeError, ValueError, LookupError):  # as for `charset=hex`
+                for message in filter(None, (flow.request, flow.response)):
+                    message.headers["x-keyless-content-type"] = message.headers.pop("content-type", "")
+                entry = saver.flow_entry(flow, set())
+            entry["comment"] = flow.comment
+            entry["request"]["bodySize"], entry["response"]["bodySize"] = flow.metadata["sizes"]
             file.write(b"%b\n%b" % (separator, json.dumps(entry).encode()))
             separator = b","
         verdicts.append(f"{source.run}: {source.reader.verdict}")
@@ -44,7 +51,21 @@ def _flows(source: Source) -> Iterator[http.HTTPFlow]:
                 *[str(source.verdict)] * (source.verdict.state != "sealed"),
                 *["its capture was TAMPERED with, and is left out"] * (source.changed > changed),
                 f"{row['verdict']}: {row['reason']}",
-                *(f"{name}: {row[name]}" for name in ("rule", "secrets", "unverified") if row.get(name)),
+                f"run: {source.run}",
+                *(
+                    f"{name}: {row[name]}"
+                    for name in (
+                        "rule",
+                        "secrets",
+                        "carried",
+                        "scrubbed",
+                        "answered_by",
+                        "sent",
+                        "received",
+                        "unverified",
+                    )
+                    if row.get(name)
+                ),
                 *[f"program, as the sandbox claims: {row.get('program')}"] * bool(row.get("program")),
                 *(
                     f"the {part} is cut"
@@ -89,6 +110,7 @@ def _flow(row: Row, captured: dict[str, Any] | None) -> http.HTTPFlow:
             for each in captured["messages"]
         ]
     flow.timestamp_created = start
+    flow.metadata["sizes"] = [-1 if row[name] is None else row[name] for name in ("sent", "received")]
     return flow
 
 

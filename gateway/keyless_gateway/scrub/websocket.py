@@ -53,7 +53,7 @@ class Frames:
         self._reader = FrameProtocol(client=from_server, extensions=extensions)
         self._writer = FrameProtocol(client=not from_server, extensions=[])
         self._message = bytearray()
-        self._closed = False
+        self.is_closed = False
 
     @property
     def held(self) -> int:
@@ -63,7 +63,7 @@ class Frames:
         """Yields None after each bounded piece of work that completes no message."""
         try:
             for start in range(0, len(data), self._step):
-                if not self._closed:
+                if not self.is_closed:
                     self._reader.receive_bytes(data[start : start + self._step])
                     yield from map(self._collect, self._reader.received_frames())
         except ParseFailed:
@@ -80,7 +80,7 @@ class Frames:
     def _collect(self, frame: Frame) -> Message | None:
         payload: Any = frame.payload
         if frame.opcode is Opcode.CLOSE:
-            self._closed = True
+            self.is_closed = True
             return Message(frame.opcode, payload[1].encode(), payload[0])
         if frame.opcode.iscontrol():
             return Message(frame.opcode, bytes(payload))

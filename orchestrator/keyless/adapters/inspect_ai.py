@@ -1,11 +1,15 @@
-"""An Inspect AI sandbox: `sandbox="keyless"`, or `sandbox=("keyless", "policy.yaml")`."""
+"""An Inspect AI sandbox: `sandbox="keyless"`, or with a Dockerfile, a Compose file or a policy."""
 
 import errno
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, Literal, overload
 
+import anyio
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
@@ -18,15 +22,19 @@ from inspect_ai.util import (
 from pydantic import BaseModel, ConfigDict
 
 import keyless
+from keyless.adapters.inspect_files import IMAGE_FILES, POLICY, names_an_image, plan_of
+from keyless.library import portal
+from keyless.library.sandboxes import PlannedSandbox
 
 _CANNOT_EXECUTE = 126
 
 
 class KeylessConfig(BaseModel):
-    """A policy as a file or a mapping, and the options of `keyless.Sandbox`."""
+    """A policy as a file or a mapping, a Dockerfile or Compose file, and the options of `keyless.Sandbox`."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
     policy: str | dict[str, Any] | None = None
+    file: str | None = None
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -34,13 +42,23 @@ class KeylessConfig(BaseModel):
 
 @sandboxenv(name="keyless")
 class KeylessEnvironment(SandboxEnvironment):
-    def __init__(self, box: "keyless.AsyncSandbox") -> None:
+    def __init__(self, box: PlannedSandbox, service: str | None = None) -> None:
         super().__init__()
         self.box = box
+        self._service = service
+        self._user = None if service else box.live.usual_user
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return [*IMAGE_FILES, POLICY]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
-        return KeylessConfig(**config)
+        return (
+            ComposeConfig(**config)
+            if "services" in config and "policy" not in config
+            else KeylessConfig(**config)
+        )
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -50,8 +68,18 @@ class KeylessEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options = config.model_dump() if isinstance(config, BaseModel) else {"policy": config}
-        return {"default": cls(await keyless.AsyncSandbox(**{"quiet": True, **options}).start())}
+        plan = await anyio.to_thread.run_sync(plan_of, config, metadata)
+        if not names_an_image(plan):
+            _say_once(f"{task_name} has no Dockerfile or Compose file, so it runs in keyless's default image")
+        if plan.main and not isinstance(config, KeylessConfig):
+            policy = (
+                f"the policy {plan.policy.path}" if plan.policy.path else f"no {POLICY}, and so no network"
+            )
+            _say_once(f"{task_name} has {policy}")
+        box = await PlannedSandbox(plan, quiet=getattr(config, "quiet", True)).start()
+        services = {name: each.service.is_main for name, each in box.live.services.items()}
+        main = next((name for name, is_main in services.items() if is_main), "default")
+        return {main: cls(box), **{name: cls(box, name) for name in services if name != main}}
 
     @classmethod
     async def sample_cleanup(
@@ -83,7 +111,8 @@ class KeylessEnvironment(SandboxEnvironment):
                     input=input,
                     cwd=cwd,
                     env=env,
-                    user=user,
+                    user=user or self._user,
+                    service=self._service,
                     timeout=timeout or None,
                     max_output=limits.MAX_EXEC_OUTPUT_SIZE,
                 )
@@ -108,7 +137,10 @@ class KeylessEnvironment(SandboxEnvironment):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         with _lost_is_unavailable():
-            await self.box.write_file(file, contents, user=user)
+            content = contents.encode() if isinstance(contents, str) else contents
+            await portal.call_async(
+                partial(self.box.live.write_file, file, content, user or self._user, self._service)
+            )
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -119,12 +151,18 @@ class KeylessEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         try:
             with _lost_is_unavailable():
-                content = await self.box.read_file(
-                    file, user=user, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+                limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+                content = await portal.call_async(
+                    partial(self.box.live.read_file, file, user or self._user, limit, self._service)
                 )
         except keyless.FileTooLarge:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
         return content.decode() if text else content
+
+
+@cache
+def _say_once(line: str) -> None:
+    logging.getLogger(__name__).warning("keyless: %s", line)
 
 
 @contextmanager

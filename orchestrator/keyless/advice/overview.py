@@ -1,6 +1,6 @@
 """A log's summary with its run's changed files, for `log summary` and the page."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from keyless.host import runs
@@ -13,12 +13,17 @@ from keyless_gateway import Reader, Row, Summary
 def overview(
     settings: Settings,
     summary: Summary,
-    reader: Reader | None,
+    readers: Sequence[Reader],
     most: int | None,
     unfinished: Collection[Row] = (),
 ) -> dict[str, Any]:
-    run = reader and runs.run_of(reader)
-    changes = (run and read_record(runs.changes_file(settings, run), Changes)) or Changes()
+    changes = Changes()
+    for path in filter(None, (runs.kept_with(settings, reader, "changes") for reader in readers)):
+        found = read_record(path, Changes) or Changes(
+            files={f"(the list {path} is damaged)": "unknown"} if path.exists() else {}
+        )
+        changes.files |= found.files
+        changes.commits += found.commits
     data, changed = summary.as_data(most, unfinished), changes.as_data(most)
     more = {name: len(getattr(changes, name)) - len(shown) for name, shown in changed.items()}
     return {**data, **changed, "more": {**data["more"], **more}}

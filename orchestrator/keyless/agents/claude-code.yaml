@@ -55,6 +55,14 @@ model: [--model, "${MODEL}"]
 resume: [--resume, "${LAST}"]  # in a terminal, --continue passes over what a prompt began
 conversations: .claude/projects
 transcripts: projects/*/*.jsonl
+skills: .claude/skills
+mcp:
+  file: .claude.json
+  key: mcpServers
+  transports:
+    stdio: {command: "${COMMAND}", args: "${ARGS}"}
+    sse: {type: sse, url: "${URL}", headers: "${HEADERS}"}
+    streamable-http: {type: http, url: "${URL}", headers: "${HEADERS}"}
 personal:
   .claude/*.md:  # CLAUDE.md, and what it imports
   .claude/agents:

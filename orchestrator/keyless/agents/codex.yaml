@@ -40,6 +40,13 @@ resume: [resume, --last]
 resume_interactive: [resume, --last, --include-non-interactive]
 conversations: .codex/sessions
 transcripts: "*.jsonl"
+skills: .agents/skills
+mcp:
+  file: .codex/config.toml
+  key: mcp_servers
+  transports:
+    stdio: {command: "${COMMAND}", args: "${ARGS}"}
+    streamable-http: {url: "${URL}", http_headers: "${HEADERS}"}
 personal:
   .codex/AGENTS.md:
   .codex/prompts:

@@ -31,6 +31,8 @@ def load_agent(name: str) -> Agent:
     files = [place for each in set_ups for place in each.files]
     for key, places in (
         ("files", files),
+        ("mcp", [agent.mcp.file] if agent.mcp else []),
+        ("skills", [agent.skills] * bool(agent.skills)),
         ("conversations", agent.conversations),
         ("personal", agent.personal),
     ):

@@ -23,6 +23,14 @@ model: [--model, "${MODEL}"]
 resume: [--resume, latest]
 conversations: .gemini/tmp
 transcripts: chats/*
+skills: .gemini/skills
+mcp:
+  file: .gemini/settings.json
+  key: mcpServers
+  transports:
+    stdio: {command: "${COMMAND}", args: "${ARGS}"}
+    sse: {url: "${URL}", headers: "${HEADERS}"}
+    streamable-http: {httpUrl: "${URL}", headers: "${HEADERS}"}
 personal:
   .gemini/GEMINI.md:
   .gemini/commands:

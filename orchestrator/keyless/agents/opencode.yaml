@@ -46,6 +46,14 @@ model: [--model, "${MODEL}"]
 resume: [--continue]
 conversations: .local/share/opencode
 transcripts: opencode.db
+skills: .config/opencode/skills
+mcp:
+  file: .config/opencode/opencode.json
+  key: mcp
+  transports:
+    stdio: {type: local, command: "${WORDS}"}
+    sse: {type: remote, url: "${URL}", headers: "${HEADERS}"}
+    streamable-http: {type: remote, url: "${URL}", headers: "${HEADERS}"}
 personal:
   .config/opencode/AGENTS.md:
   .config/opencode/agents:

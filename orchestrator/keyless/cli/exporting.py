@@ -20,8 +20,7 @@ _WRITERS = {"har": "write_har", "mitmproxy": "write_flows", "ocsf": "write_ocsf"
 def export_logs(logs: Logs, wanted: Filter, form: str, output: Path | None) -> None:
     def sources() -> Iterator[Source]:
         for reader in logs:
-            run = runs.run_of(reader)
-            yield (source := Source(reader, wanted, runs.capture_file(logs.settings, run) if run else None))
+            yield (source := Source(reader, wanted, runs.kept_with(logs.settings, reader, "capture")))
             if source.missing:
                 say(
                     f"the capture of {source.run} was full, or is gone: it lacks {counted(source.missing, 'exchange')}"

@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from keyless.host.text import printable, say
 from keyless.sandbox.calls import SandboxCalls
 from keyless.spec.command import STOPPED_CODE, TIMEOUT_CODE, Command, Exit, Process
 from keyless.spec.plan import Plan
-from keyless_gateway import AuditError, ungrouped
+from keyless_gateway import ungrouped
 
 if TYPE_CHECKING:
     from keyless.sandbox.live import LiveSandbox
@@ -83,7 +83,7 @@ async def run_in_foreground(plan: Plan, command: Sequence[str], prompt: str | No
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(end_when_over, sandbox)
-            ending = await attach(
+            await attach(
                 sandbox,
                 Command(
                     command or await agent_or_shell(sandbox, prompt, {}),
@@ -92,8 +92,6 @@ async def run_in_foreground(plan: Plan, command: Sequence[str], prompt: str | No
                 ),
                 signals,
             )
-            with suppress(AuditError):  # the summary tells of it
-                sandbox.session.note("exit", code=ending.code, outcome=ending.outcome)
             nursery.cancel_scope.cancel()
     finally:
         for line in why:  # once the terminal is ours again

@@ -134,11 +134,12 @@ def summary(
         Filter.parse("deny" * denied, host, secret, program, search, since, until),
         Logs(run, every, key),
     )
-    found, reader = Summary(), None
+    found, readers = Summary(), []
     for reader in logs:
+        readers += [reader] * (wanted == Filter())
         reader.on_event = lambda event: found.add_event(event) if wanted.takes_event(event) else None
         found.add_all(filter(wanted, reader.rows()))
-    data = overview(logs.settings, found, None if every else reader, None if as_json else _LINES_SHOWN)
+    data = overview(logs.settings, found, readers, None if as_json else _LINES_SHOWN)
     if as_json:
         print(
             json.dumps(
@@ -152,6 +153,8 @@ def summary(
         print(
             *map(printable, logs.warnings() or ["Sealed: every record is as it was written."]), "", sep="\n"
         )
+        if wanted != Filter():
+            print(f"Of what the filter matches: {counted(data['totals']['requests'], 'request')}.")
         print_summary(data)
     logs.conclude(was_said=not as_json)
 

@@ -15,7 +15,7 @@ from keyless.advice.template import template
 from keyless.cli import flags
 from keyless.cli.console import NO, Command, group
 from keyless.cli.log import Run
-from keyless.cli.reading import open_run
+from keyless.cli.reading import acting_on
 from keyless.host.text import counted, printable, say
 from keyless.library.options import make_plan
 from keyless.spec.errors import UsageError
@@ -90,10 +90,12 @@ def check(
     for warning in find_warnings(policy):
         print(printable(f"warning: {warning}"))
     if against:
-        _replay(policy, open_run(against))
+        with acting_on(against) as log:
+            refuses_more = _replay(policy, log)
+        raise typer.Exit(NO if refuses_more else 0)
 
 
-def _replay(policy: Policy, log: Reader) -> None:
+def _replay(policy: Policy, log: Reader) -> bool:
     shown: set[int] = set()
     changes = {"allow": 0, "deny": 0, "ask": 0}
     for row, decision in changed_verdicts(policy, log.whole_rows()):
@@ -107,7 +109,7 @@ def _replay(policy: Policy, log: Reader) -> None:
         f"{counted(changes['allow'], 'request')} would now be allowed, and {changes['deny']} refused"
         + f". {changes['ask']} would be asked about" * bool(changes["ask"])
     )
-    raise typer.Exit(NO if changes["deny"] else 0)
+    return bool(changes["deny"])
 
 
 @app.command(cls=Command)
@@ -185,7 +187,8 @@ def learn(
     run: Run = None, paths: Annotated[bool, typer.Option("--paths", help="Narrow by path too.")] = False
 ) -> None:
     """Print the narrowest policy that allows a recorded run."""
-    print(Learner(open_run(run), paths).policy(), end="")
+    with acting_on(run) as log:
+        print(Learner(log, paths).policy(), end="")
 
 
 @app.command(cls=Command)

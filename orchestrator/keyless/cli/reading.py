@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import typer
@@ -18,6 +19,14 @@ def open_run(run: str | None, key: Path | None = None) -> Reader:
     return next(iter(Logs(run, False, key)))
 
 
+@contextmanager
+def acting_on(run: str | None) -> Iterator[Reader]:
+    logs = Logs(run, False, None)
+    yield (reader := next(iter(logs)))
+    logs.verdicts[reader.path.stem] = reader.verdict
+    logs.conclude()
+
+
 class Logs:
     def __init__(self, run: str | None, every: bool, key: Path | None) -> None:
         self.settings = settings = configure().settings
@@ -26,7 +35,9 @@ class Logs:
         self._key = runs.public_key(settings, key)
         self.paths = runs.all_logs(settings) if every else [runs.find_log(settings, run)]
         if every and run is not None:
-            self.paths = [log for log in self.paths if run in (runs.name_of(log), runs.given_name(log))]
+            self.paths = [
+                log for log in self.paths if run == runs.given_name(log) or self._may_be_of(run, log)
+            ]
             if not self.paths:
                 raise UsageError(f"no sandbox or run is named {run}: `keyless log ls` lists them")
 
@@ -37,7 +48,9 @@ class Logs:
             except AuditError as error:
                 if not self._every:
                     raise
-                self.verdicts[path.stem] = Verdict("unverified", f"it was not searched, as {error}", 0)
+                self.verdicts[path.stem] = Verdict(
+                    "unverified" if path.is_symlink() else "tampered", f"it was not searched, as {error}", 0
+                )
                 continue
             if reader.header.get("partial"):
                 whose = f"the log of {path.stem}" if self._every else "this log"
@@ -46,6 +59,14 @@ class Logs:
                 )
             yield reader
             self.verdicts[path.stem] = reader.verdict
+
+    def _may_be_of(self, name: str, log: Path) -> bool:
+        """A log whose first line cannot be believed could be any sandbox's."""
+        try:
+            reader = runs.open_log(self.settings, log, self._key)
+        except AuditError:
+            return log.exists()
+        return reader.header.get("name") == name or not reader.has_true_header
 
     def warnings(self) -> list[str]:
         return [

@@ -11,9 +11,15 @@ import typer
 from keyless.host.text import dollars, printable, size
 from keyless_gateway import FIELDS, Row
 
-_HEADINGS = {"kind": "finding", "program": "program (as claimed)", "cost_usd": "cost"}
+_HEADINGS = {
+    "kind": "finding",
+    "program": "program (as claimed)",
+    "cost_usd": "cost",
+    "file": "file (not signed)",
+}
 _RUN = "{:<23}  {:<10}  "
 _FURTHER = (
+    "carried",
     "program",
     "model",
     "input_tokens",
@@ -30,9 +36,11 @@ _LINE = "{:<8}  {:<7}  {:>6}  {:>8}  {:>8}  {}"
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[=+@-])')
 
 
-def print_columns(names: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+def print_columns(
+    names: Sequence[str], rows: Iterable[Mapping[str, object]], heading: Callable[[str], str] = str.upper
+) -> None:
     """A short list, with columns as wide as their content."""
-    cells = [[name.upper() for name in names]]
+    cells = [[printable(heading(name)) for name in names]]
     cells += [[printable("" if row[name] is None else row[name]) for name in names] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
@@ -52,13 +60,16 @@ def print_summary(data: Mapping[str, Any]) -> None:
         if isinstance(rows, list) and rows:
             print(end="" if name == "findings" else "\n")
             rows = [
+                {key: value for key, value in row.items() if any(each[key] for each in rows)} for row in rows
+            ]
+            rows = [
                 {
                     _HEADINGS.get(key, key): value if value is None else shown.get(key, str)(value)
                     for key, value in row.items()
                 }
                 for row in rows
             ]
-            print_columns([key for key in rows[0] if any(row[key] for row in rows)], rows)
+            print_columns(list(rows[0]), rows)
             if more := data["more"].get(name):
                 print(f"and {more} more, which --json lists")
 

@@ -3,16 +3,19 @@
 import json
 import os
 import signal
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from keyless.cli import flags
-from keyless.cli.console import BAD_INPUT, ENGINE_FAILED, NO, JsonFlag, run_async
+from keyless.cli.console import BAD_INPUT, ENGINE_FAILED, NO, Command, JsonFlag, group, run_async
+from keyless.cli.table import print_columns
 from keyless.host import runs
 from keyless.host.files import allow_many_descriptors, try_lock
-from keyless.host.text import counted, printable, say
+from keyless.host.text import counted, dollars, printable, say
 from keyless.spec.errors import UsageError
 
 if TYPE_CHECKING:
@@ -45,8 +48,18 @@ _FIDELITY = (
 )
 
 
+class _RunByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args if args[:1] == ["report"] else ["run", *args])
+
+
+app = group("Run evaluation tasks in Harbor's format, and report on their results.", _RunByDefault)
+
+
+@app.command(cls=Command)
 @flags.with_options(
     [
+        *("model", "agent_arg", "auth", "base_url", "budget", "capture"),
         "policy",
         "use",
         "allow",
@@ -62,7 +75,7 @@ _FIDELITY = (
         "quiet",
     ]
 )
-def trial(
+def run(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Tasks, or folders of them.")],
     agent: Annotated[str, typer.Option(metavar="NAME", help="oracle, nop, or a coding agent.")] = "oracle",
     attempts: Annotated[int, typer.Option(metavar="N", min=1, max=10_000, help="Trials for each task.")] = 1,
@@ -72,6 +85,18 @@ def trial(
     ] = None,
     timeout: Annotated[
         str | None, typer.Option(metavar="SECONDS", help="End a whole trial after this long.")
+    ] = None,
+    timeout_multiplier: Annotated[
+        float, typer.Option(metavar="X", min=0.001, max=1000, help="Scale each of a task's time-outs.")
+    ] = 1,
+    retries: Annotated[
+        int, typer.Option(metavar="N", min=0, max=100, help="Further tries after an error of infrastructure.")
+    ] = 0,
+    task: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Only the tasks with such a name.")
+    ] = None,
+    exclude_task: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Not the tasks with such a name.")
     ] = None,
     hardened: Annotated[
         bool, typer.Option("--hardened", help="No root, no capabilities, no process left running.")
@@ -88,10 +113,13 @@ def trial(
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Run evaluation tasks in Harbor's format. Exits with 0 if all pass, 1 if not, and 2 or 3 after errors."""
+    """Run evaluation tasks in Harbor's format. Exits with 0 if all pass, 1 if not, and 2 or 3 after errors.
+
+    `keyless trial report DIR...` compares results.
+    """
     from keyless.host.progress import Progress
     from keyless.trials.batch import Batch
-    from keyless.trials.task import find_tasks
+    from keyless.trials.task import chosen, find_tasks
     from keyless.trials.trial import Rules
 
     is_built_in = agent.lower() in ("oracle", "nop")
@@ -107,8 +135,17 @@ def trial(
     variables = {**{name: os.environ[name] for name in pass_env or ()}, **plan.settings.env}
     output = (out or Path("keyless-trials", runs.new_run_id())).resolve()
     name = plan.agent.name if plan.agent else agent.lower()
-    rules = Rules(plan, name, hardened, default_network, variables, plan.settings.timeout, output)
-    batch = Batch(rules, find_tasks(paths), attempts, Progress(quiet=bool(options["quiet"])))
+    rules = Rules(
+        plan, name, hardened, default_network, variables, plan.settings.timeout, output, timeout_multiplier
+    )
+    batch = Batch(
+        rules,
+        chosen(find_tasks(paths), task or (), exclude_task or ()),
+        attempts,
+        Progress(quiet=bool(options["quiet"])),
+        retries,
+    )
+    run_async(batch.load)
     if dry_run:
         return _print_plan(batch, as_json)
     batch.output.claim()
@@ -124,6 +161,43 @@ def trial(
     raise typer.Exit(
         code or (ENGINE_FAILED if errors - {"task"} else BAD_INPUT if errors else 0 if passed else NO)
     )
+
+
+@app.command(cls=Command)
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...")], as_json: JsonFlag = False
+) -> None:
+    """Show pass@k, tokens and cost side by side. Later folders are compared with the first."""
+    from keyless.trials.report import reports
+    from keyless.trials.results import STATUSES
+
+    def spread(share: dict[str, float], sign: str = "") -> str:
+        return f"{share['mean']:{sign}.1%} ({share['low']:{sign}.0%} to {share['high']:{sign}.0%})"
+
+    found, lines = reports(folders), defaultdict[str, dict[str, object]](dict)
+    for each in found:
+        gap, cost = each["difference"], each["cost_usd"]
+        shown = {
+            **{key: each[key] for key in ("agent", "model", "tasks", *STATUSES)},
+            "tasks with only errors": each["unscored_tasks"],
+            **{f"pass@{k}": spread(share) for k, share in each["pass_at"].items()},
+            **(
+                {"pass@1 to the first": f"{spread(gap, '+')} on {counted(gap['tasks'], 'task')}"}
+                if gap
+                else {}
+            ),
+            **{f"{way} tokens": f"{count:,}" for way, count in each["tokens"].items()},
+            "cost": "no known price" if cost is None else dollars(cost),
+        }
+        for key, value in shown.items():
+            lines[key][each["folder"]] = value
+    if as_json:
+        return print(*map(json.dumps, found), sep="\n")
+    names = ["folder", *(each["folder"] for each in found)]
+    print_columns(
+        names, [{**dict.fromkeys(names), **line, "folder": key} for key, line in lines.items()], str
+    )
+    say("in brackets: 95% intervals, with tasks as the sample. Errors are left out")
 
 
 async def _run(batch: "Batch", jobs: int, as_json: bool) -> int:
@@ -162,6 +236,7 @@ def _print_plan(batch: "Batch", as_json: bool) -> None:
     plans: list[dict[str, Any]] = list(batch.describe())
     for plan in plans:
         lines = [f"{plan['task']}: {plan.get('error') or plan['image']}"]
+        lines += [f"  services: {', '.join(plan['services'])}"] if plan.get("services") else []
         for phase in plan.get("phases", ()):
             hosts, secrets = (", ".join(phase[key]) or "none" for key in ("hosts", "secrets"))
             title = " ".join(filter(None, (phase["step"], phase["phase"])))

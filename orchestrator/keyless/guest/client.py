@@ -43,6 +43,8 @@ class Note(BaseModel):
     cause: str = ""
     path: str = ""
     program: str = ""
+    count: int = 0
+    digests: dict[str, str] = {}
 
 
 class Status(BaseModel):
@@ -192,6 +194,14 @@ class Guest:
         with suppress(Broken, self._lost), closing(self.open("owner", **socket._asdict())) as channel:
             return (await self.next_note(channel)).program
         return ""
+
+    async def signal_others(self, name: str) -> int:
+        """All that commands have left running, of any user. Returns how many those are."""
+        with closing(self.open("signal_others", name=name)) as channel:
+            try:
+                return (await self._patiently(self.next_note(channel))).count
+            except Broken:
+                self.fail(NONSENSE)
 
     async def end(self, leader: int | None) -> bool:
         """Whether it confirms that a command's processes, or all, are gone."""

@@ -36,7 +36,12 @@ class GuestProcess(ChannelProcess):
         guest = self._guest = await container.guest_of(command.user)
         cwd = guest.locate(command.cwd or "/")
         channel = guest.open(
-            "run", argv=command.argv, cwd=cwd, env=dict(command.env), terminal=command.terminal
+            "run",
+            argv=command.argv,
+            cwd=cwd,
+            env=dict(command.env),
+            terminal=command.terminal,
+            is_witnessed=command.is_witnessed,
         )
         self._attach(channel)
         try:

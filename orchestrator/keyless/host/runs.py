@@ -91,10 +91,19 @@ class Replaced(AuditError):
 
 
 def open_log(settings: Settings, log: Path, key: Ed25519PublicKey | None) -> Reader:
-    reader = Reader(log, key)
-    if log.parent == settings.state_dir / "runs" and (other := run_of(reader) or log.stem) != log.stem:
+    is_ours = log.parent == settings.state_dir / "runs"
+    reader = Reader(log, key, is_ours=is_ours)
+    if is_ours and (other := run_of(reader) or log.stem) != log.stem:
         raise Replaced(f"the log of {log.stem} is gone: {log.resolve()} now holds that of {other}")
     return reader
+
+
+def kept_with(settings: Settings, reader: Reader, ending: str) -> Path | None:
+    """One of its run's other files, which may have been handed over beside it."""
+    if not (run := run_of(reader)):
+        return None
+    beside = reader.path.with_name(f"{run}.{ending}")
+    return beside if beside.exists() else settings.state_dir / "runs" / beside.name
 
 
 def run_of(reader: Reader) -> str | None:
@@ -146,7 +155,9 @@ def give_name(settings: Settings, log: Path, name: str) -> None:
         raise UsageError(f"{log} is a file, and only runs have names: `keyless log ls` lists them")
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise UsageError("a run's name has up to 64 letters, digits, dots, hyphens and underscores")
-    for other in (each for each in logs if each != log and given_name(each) == name):
+    if name == "last":
+        raise UsageError("`last` is always the newest run: choose another name")
+    for other in (each for each in logs if each != log and name in (given_name(each), name_of(each))):
         raise UsageError(f"the run {other.stem} already has that name: choose another")
     write_whole(log.with_suffix(".name"), name.encode())
 
@@ -162,7 +173,7 @@ def prunable(settings: Settings, keep: int, older_than: float) -> list[Path]:
 
 
 def all_logs(settings: Settings) -> list[Path]:
-    return sorted((settings.state_dir / "runs").glob("*.jsonl"))
+    return sorted(log for log in (settings.state_dir / "runs").glob("*.jsonl") if _RUN_ID.fullmatch(log.stem))
 
 
 def find_log(settings: Settings, file_or_run: str | None) -> Path:

@@ -13,13 +13,17 @@ from keyless.library.operations import Operations
 from keyless.library.options import Options, PolicyLike, make_plan
 from keyless.sandbox.live import LiveSandbox
 from keyless.spec.errors import UsageError
+from keyless.spec.plan import Plan
 
 
 class _Owned:
     def __init__(self, policy: PolicyLike = None, **options: Unpack[Options]) -> None:
         """A policy is a file, or a mapping of the same shape. With none, nothing is allowed."""
-        self._plan = make_plan(policy, options)
-        self._progress = Progress(quiet=options.get("quiet", False))
+        self._prepare(make_plan(policy, options), quiet=options.get("quiet", False))
+
+    def _prepare(self, plan: Plan, *, quiet: bool) -> None:
+        self._plan = plan
+        self._progress = Progress(quiet=quiet)
         self._operations = Operations()
         self._hosted: Hosted[LiveSandbox] | None = None
         self.id = ""  # what `keyless log` knows the run by
@@ -80,3 +84,17 @@ class AsyncSandbox(_Owned, AsyncSandboxHandle):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class PlannedSandbox(AsyncSandbox):
+    """For adapters, which make their own plans."""
+
+    def __init__(self, plan: Plan, *, quiet: bool) -> None:
+        self._prepare(plan, quiet=quiet)
+
+    @property
+    def live(self) -> LiveSandbox:
+        """Its calls must be made on the library's own loop."""
+        sandbox = self._operations.sandbox
+        assert isinstance(sandbox, LiveSandbox)
+        return sandbox

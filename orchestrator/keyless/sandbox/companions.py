@@ -1,10 +1,10 @@
 """A sandbox's services, through each step of its opening."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from keyless.backends.seam import Image, Launch
+from keyless.backends.seam import Image, Launch, Storage
 from keyless.guest.container import Container
 from keyless.host import runs
 from keyless.host.background import Background
@@ -12,7 +12,7 @@ from keyless.host.progress import Progress
 from keyless.sandbox import furnishing, programs
 from keyless.sandbox.images import Images
 from keyless.services.files import ProjectFiles
-from keyless.services.launching import launch_of
+from keyless.services.launching import launch_of, volumes_of
 from keyless.services.running import Running, check_ports, start_all
 from keyless.spec.furniture import HOSTNAME, ROOT, Furniture
 from keyless.spec.plan import Plan
@@ -28,18 +28,59 @@ class Companions:
     services: list[Service]
     _files: ProjectFiles
     _progress: Progress
+    main: Service | None = None  # the sandbox itself
     _images: dict[str, Image] = field(default_factory=dict)
 
     @classmethod
     async def read(cls, plan: Plan, session: SessionHandle, masker: Masker, progress: Progress) -> Self:
         settings, files = plan.settings, ProjectFiles(plan, session.redactor, masker, progress.warn, [])
-        if not (settings.service or settings.services or settings.compose):
+        if not (settings.service or settings.services or settings.compose or plan.main):
             return cls([], files, progress)
         from keyless.services.reading import services_of  # only now, as its models take time to import
 
         services = await services_of(plan, files, session.variables)
         session.keep_inside(alias for service in services for alias in service.aliases)
-        return cls(services, files, progress)
+        main = next((each for each in services if each.is_main), None)
+        return cls([each for each in services if each is not main], files, progress, main)
+
+    def as_main(self, plan: Plan) -> Plan:
+        """The plan, with what the sandbox's own service says of it."""
+        if not (main := self.main):
+            return plan
+        settings, origins = plan.settings, plan.configuration.origins
+        refuse_real_values(
+            self._files.redactor,
+            [*(main.command or ()), *(main.entrypoint or ())],
+            main.env,
+            f"{main.name}'s",
+        )
+        changes = {
+            **{
+                name: limit
+                for name in ("memory", "cpus")
+                if (limit := getattr(main, name)) and name not in origins
+            },
+            "env": {**main.env, **settings.env},
+            "cap": [*dict.fromkeys([*settings.cap, *main.capabilities])] if plan.as_image else [],
+        }
+        configuration = replace(plan.configuration, settings=settings.model_copy(update=changes))
+        return replace(
+            plan,
+            configuration=configuration,
+            recipe=plan.recipe or main.recipe,
+            workdir=plan.workdir or main.workdir,
+        )
+
+    def with_mains_volumes(self, storage: Storage) -> Storage:
+        """A harness keeps its own folders under /logs."""
+        if not self.main:
+            return storage
+        volumes = {
+            target: name
+            for target, name in volumes_of(self.main).items()
+            if not f"{target}/".startswith("/logs/")
+        }
+        return replace(storage, passing=volumes, tmpfs=self.main.tmpfs)
 
     async def find_images(self, images: Images) -> None:
         for service in self.services:
@@ -80,6 +121,14 @@ class Companions:
             )
             for each in self.services
         }
+        if main := self.main:
+            user = (main.user or sandbox.image.user) if sandbox.plan.as_image else ""
+            log = runs.service_output(sandbox.plan.settings, sandbox.run_id, main.name)
+            running[main.name] = Running(
+                main, sandbox, container, log, None if user in ("", "0", "root") else user
+            )
+            for path, content in main.files.items():
+                await (await container.guest_of("0")).write(path, content)
         if running:
             await start_all(running, self._files, background, self._progress)
         return running

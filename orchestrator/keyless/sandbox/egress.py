@@ -1,5 +1,6 @@
 """Sets up a run's gateway session, and keeps its policy current. Sandboxes and `keyless gateway` share this."""
 
+import getpass
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
@@ -86,7 +87,11 @@ class Egress:
         """Until the sandbox stops, whatever is saved meanwhile."""
         async with self._changing:
             await self._apply(self.asked_policy, None, [*self._added, *additions])
-            self.session.note("allow", rules=[{"secret": name, "rule": rule} for name, rule in additions])
+            self.session.note(
+                "allow",
+                by=getpass.getuser(),
+                rules=[{"secret": name, "rule": rule} for name, rule in additions],
+            )
 
     def _in_force(self, policy: Policy, added: Sequence[Addition]) -> Policy:
         for name, rule in added:

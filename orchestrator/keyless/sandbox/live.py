@@ -5,6 +5,7 @@ import shlex
 from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import trio
@@ -81,6 +82,7 @@ class LiveSandbox:
         self._search = search
         self._watching = trio.CancelScope()
         self._busy = 0
+        self._commands = count(1)
         self._touched = trio.current_time()
         egress.on_change = self.refurnish
 
@@ -96,10 +98,14 @@ class LiveSandbox:
         command = replace(
             command, env={name: fill(text, self.session.variables) for name, text in command.env.items()}
         )
-        self._record(command)
+        number = self._record(command)
         if command.service:
-            return self._in_service(
-                command.service, replace(command, timeout=command.timeout or settings.timeout)
+            running, command = (
+                self.service(command.service),
+                replace(command, timeout=command.timeout or settings.timeout),
+            )
+            return _Watched(
+                GuestProcess(running.container, running.command(command)), self, number, command.keeps_awake
             )
         env = self._env | {name: text for name, text in self._clients.env.items() if name not in settings.env}
         if command.user not in (None, str(user), str(user.uid), "sandbox"):
@@ -115,7 +121,7 @@ class LiveSandbox:
         )
         agent = self.plan.agent
         is_agent = bool(agent and command.argv[0] in (agent.interactive[0], agent.prompt[0]))
-        return _Watched(GuestProcess(self.container, command), self, command.keeps_awake, is_agent)
+        return _Watched(GuestProcess(self.container, command), self, number, command.keeps_awake, is_agent)
 
     async def agent_command(self, prompt: str | None, choices: Mapping[str, Any]) -> tuple[list[str], str]:
         """With what to tell the user. `choices` are settings, in place of its own. With no agent, it is empty."""
@@ -154,16 +160,20 @@ class LiveSandbox:
     async def guest_of(self, user: str | None) -> Guest:
         return await self.container.guest_of(self._other(user))
 
-    async def read_file(self, path: str, user: str | None, limit: int) -> bytes:
+    async def read_file(self, path: str, user: str | None, limit: int, service: str | None = None) -> bytes:
         with self.busy():
-            return await (await self.guest_of(user)).read(self._whole(path), limit)
+            guest, path = await self._place_of(path, user, service)
+            return await guest.read(path, limit)
 
-    async def write_file(self, path: str, content: bytes, user: str | None) -> None:
+    async def write_file(
+        self, path: str, content: bytes, user: str | None, service: str | None = None
+    ) -> None:
         redact = self.session.redactor.content
         with self.busy():
             is_small = len(content) <= CHUNK_BYTES
             content = redact(content) if is_small else await trio.to_thread.run_sync(redact, content)
-            await (await self.guest_of(user)).write(self._whole(path), content)
+            guest, path = await self._place_of(path, user, service)
+            await guest.write(path, content)
 
     async def list_dir(self, path: str, user: str | None) -> list[str]:
         with self.busy():
@@ -240,26 +250,42 @@ class LiveSandbox:
             self._busy -= 1
             self.touch()
 
-    def _record(self, command: Command) -> None:
+    def _record(self, command: Command) -> int:
         """Without its variables or input."""
         words = self.session.redactor.text(shlex.join(command.argv))
         words = words if len(words) <= _RECORDED_CHARACTERS else f"{words[:_RECORDED_CHARACTERS]}..."
         details = {
             name: getattr(command, name) for name in ("user", "cwd", "service") if getattr(command, name)
         }
+        number = next(self._commands)
         with suppress(AuditError):  # the summary tells of it, and nothing can leave meanwhile
             self.session.note(
                 "exec",
+                number=number,
                 command=words,
                 **{name: self.session.redactor.text(text) for name, text in details.items()},
             )
+        return number
 
-    def _in_service(self, name: str, command: Command) -> Process:
+    @property
+    def usual_user(self) -> str | None:
+        """As its image or its own service names it."""
+        return next((each.user for each in self.services.values() if each.service.is_main), None)
+
+    def service(self, name: str) -> Running:
         if not (running := self.services.get(name)):
             raise UsageError(
                 f"there is no service {name}. The sandbox has: {', '.join(self.services) or 'none'}"
             )
-        return _Watched(GuestProcess(running.container, running.command(command)), self, command.keeps_awake)
+        return running
+
+    async def _place_of(self, path: str, user: str | None, service: str | None) -> tuple[Guest, str]:
+        if not service:
+            return await self.guest_of(user), self._whole(path)
+        running = self.service(service)
+        return await running.container.guest_of(user), posixpath.join(
+            running.command(Command(())).cwd or "/", path
+        )
 
     def _other(self, user: str | None) -> str | None:
         """None for the sandbox's own user, by any name."""
@@ -277,11 +303,12 @@ class _Watched:
     """A process that tells its sandbox of its activity."""
 
     def __init__(
-        self, process: Process, sandbox: LiveSandbox, keeps_awake: bool, is_agent: bool = False
+        self, process: Process, sandbox: LiveSandbox, number: int, keeps_awake: bool, is_agent: bool = False
     ) -> None:
         self.signal, self.resize = process.signal, process.resize
         self._process = process
         self._sandbox = sandbox
+        self._number = number
         self._keeps_awake = keeps_awake
         self._is_agent = is_agent
 
@@ -311,4 +338,6 @@ class _Watched:
                 ending = replace(ending, code=own.code) if ending and own.code else own
                 nursery.cancel_scope.cancel()
         assert ending
+        with suppress(AuditError):
+            self._sandbox.session.note("exit", number=self._number, code=ending.code, outcome=ending.outcome)
         return ending

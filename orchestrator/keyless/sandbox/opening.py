@@ -65,6 +65,7 @@ async def open_sandbox(
     workspace.repositories.forget_mounts()
     sources = private.source_files(session.policy)
     companions = await Companions.read(plan, session, masker, progress)
+    plan = companions.as_main(plan)
 
     async def resolve(policy: Policy) -> Resolved:
         for path, name in private.source_files(policy).items():
@@ -98,7 +99,14 @@ async def open_sandbox(
             )
             sharing.announce(stack)
             furniture = _furniture(plan, session, mounts, images.image, files)
-            launch = Launch(egress.run_id, plan, images.image, images.sidecar, furniture, storage)
+            launch = Launch(
+                egress.run_id,
+                plan,
+                images.image,
+                images.sidecar,
+                furniture,
+                companions.with_mains_volumes(storage),
+            )
             launch = replace(launch, services=await companions.launches(launch, images, trusted))
             container = await backend.start(stack, launch, session)
             session.name_programs(container.owner_of)

@@ -46,6 +46,7 @@ class Project:
     given: Mapping[str, str]  # never the host's own variables, which a stranger's file could ask for
     variables: dict[str, str] = field(default_factory=dict)
     tables: dict[str, dict[str, Entry]] = field(default_factory=lambda: {name: {} for name in _TABLES})
+    written_mounts: list[tuple[str, Path]] = field(default_factory=list)  # each after its service's name
     _count: int = 0
     _room: int = _MOST_CHARACTERS
 
@@ -74,6 +75,15 @@ class Project:
         self.files.folders.append(folder := private.real(Path(data.get(FOLDER_KEY, "."))))
         self.variables |= self.given
         self._put("services", name, Entry(data, Source(origin), ("services", name), folder, folder))
+
+    def underlay(self, name: str, data: Mapping[str, Any], folder: Path) -> None:
+        """What a file says of that service goes on top."""
+        self.files.folders.append(folder := private.real(folder))
+        self.variables |= self.given
+        entry = self.tables["services"].setdefault(
+            name, Entry({}, Source(str(folder)), ("services", name), folder, folder)
+        )
+        entry.data = _merged(data, entry.data or {})
 
     async def read_env(self, path: Path) -> dict[str, str]:
         """Raises ValueError."""

@@ -31,8 +31,10 @@ class ProjectFiles:
 
     def find(self, top: Path, folder: Path, text: str) -> Path:
         """`top` is the folder of the file that the user named. Raises ValueError, or OSError."""
-        path = private.real(folder / text)
-        if text.startswith("~") or not any(path.is_relative_to(each) for each in (top, *self._shared)):
+        path, wider = private.real(folder / text), self.plan.main and self.plan.main.within
+        if text.startswith("~") or not any(
+            path.is_relative_to(each) for each in (top, *self._shared, *filter(None, [wider]))
+        ):
             raise ValueError(
                 f"{text} is outside the project's folder, and a service gets none of the host's other files"
             )

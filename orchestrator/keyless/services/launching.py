@@ -1,5 +1,6 @@
 """What a backend is told of a service's container."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from keyless.backends import names
@@ -23,12 +24,7 @@ def launch_of(service: Service, image: Image, furniture: Furniture, sandbox: Lau
     }
     configuration = Configuration(settings.model_copy(update=own), plan.configuration.origins)
     lasting = plan.volume.name if plan.volume and plan.name is not None else None
-    named = {
-        target: service.volumes.get(target, "")
-        for target in (*image.volumes, *service.volumes)
-        if target not in service.tmpfs
-    }
-    named = {target: name or f"{service.name}.{names.digest(target)}" for target, name in named.items()}
+    named = volumes_of(service, image.volumes)
     storage = Storage(
         volumes={target: f"{lasting}-v-{name}" for target, name in named.items() if lasting},
         passing={} if lasting else named,
@@ -43,3 +39,9 @@ def launch_of(service: Service, image: Image, furniture: Furniture, sandbox: Lau
         storage=storage,
         user=service.user or image.user or "0",
     )
+
+
+def volumes_of(service: Service, of_its_image: Sequence[str] = ()) -> dict[str, str]:
+    """Their names, by where each is mounted."""
+    targets = (each for each in (*of_its_image, *service.volumes) if each not in service.tmpfs)
+    return {each: service.volumes.get(each) or f"{service.name}.{names.digest(each)}" for each in targets}

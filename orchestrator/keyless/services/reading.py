@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -28,12 +29,16 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 async def services_of(plan: Plan, files: ProjectFiles, placeholders: Mapping[str, str]) -> list[Service]:
     """Each after those that it needs."""
     settings, origins = plan.settings, plan.configuration.origins
-    project = Project(
-        files, {**{name: fill(text, placeholders) for name, text in settings.env.items()}, **placeholders}
-    )
+    main = plan.main
+    task_env = {name: fill(text, placeholders) for name, text in main.env.items()} if main else {}
+    own_env = {name: fill(text, placeholders) for name, text in settings.env.items()}
+    project = Project(files, {**task_env, **(main.variables if main else {}), **own_env, **placeholders})
     if settings.compose:
         await project.add_file(settings.compose)
+    for name, given in main.services.items() if main else ():
+        project.underlay(name, given, main.folder if main else Path())
     written = project.tables["services"]
+    main_name = main and (main.name or _default_of(written))
     picked = [name for name in settings.service if "=" not in name]
     wanted = picked or [name for name, entry in written.items() if not _has_profiles(entry)]
     for name, data in settings.services.items():
@@ -45,19 +50,22 @@ async def services_of(plan: Plan, files: ProjectFiles, placeholders: Mapping[str
             name := name.strip(), {"image": image, "environment": variables}, origins["service"]
         )
         wanted.append(name)
-    found = dict[str, Service]()
+    found, wanted = dict[str, Service](), [*wanted, main_name] if main_name else wanted
     for name in wanted:
         if name not in written:
             raise UsageError(
                 f"there is no service {name}: write it as NAME=IMAGE, or name one of: {', '.join(written)}"
             )
         if name not in found:
-            found[name] = await _service(name, project, placeholders, may_be_left_out=not picked)
+            found[name] = await _service(name, project, placeholders, may_be_left_out=not (picked or main))
+            if name == main_name:
+                found[name] = replace(found[name], is_main=True, env={**found[name].env, **task_env})
             wanted += found[name].needs
         if len(found) > MOST_SERVICES:
             raise UsageError(
                 f"a sandbox may have at most {MOST_SERVICES} services: pick some with --service NAME"
             )
+    _check_copies(found, project)
     try:
         return [
             found[name]
@@ -65,6 +73,29 @@ async def services_of(plan: Plan, files: ProjectFiles, placeholders: Mapping[str
         ]
     except CycleError as error:
         raise UsageError(f"`depends_on` goes in a circle: {' -> '.join(error.args[1])}") from None
+
+
+def _default_of(written: Mapping[str, Entry]) -> str:
+    marked = (
+        name
+        for name, each in written.items()
+        if isinstance(each.data, dict) and str(each.data.get("x-default")).lower() == "true"
+    )
+    if name := next(marked, "default" * ("default" in written)):
+        return name
+    raise UsageError("no service is the default one: name it `default`, or give it `x-default: true`")
+
+
+def _check_copies(found: Mapping[str, Service], project: Project) -> None:
+    """Each service gets a copy, so none would see what another wrote."""
+    for name, source in project.written_mounts:
+        for other in found.values():
+            if other.name != name and any(
+                source.is_relative_to(each) or each.is_relative_to(source) for each in other.copies.values()
+            ):
+                raise UsageError(
+                    f"{name} and {other.name} share the host's {source.name}, and one writes there: use a named volume"
+                )
 
 
 def _has_profiles(entry: Entry) -> bool:
@@ -81,7 +112,14 @@ async def _service(
     try:
         if not _NAME.fullmatch(name):
             raise ValueError("a service's name has only letters, digits, dots, hyphens and underscores")
-        section = ServiceSection.model_validate(project.resolved(entry))
+        data = project.resolved(entry)
+        if project.files.plan.main:  # an evaluation has no network unless its policy gives one
+            data = {
+                key: each
+                for key, each in data.items()
+                if (key, each) not in (("network_mode", "none"), ("runtime", "runc"))
+            }
+        section = ServiceSection.model_validate(data)
         return await _built(name, section, entry, project, placeholders)
     except ValidationError as error:
         first = error.errors()[0]
@@ -111,7 +149,11 @@ async def _built(
     for config in section.configs:
         files[str(Path("/", config.target or config.source))] = await _content("configs", config, project)
     for volume in {each.target: each for each in section.volumes if each.source not in _CLOCK}.values():
-        if volume.type == "bind" and not volume.read_only:
+        if (
+            volume.type == "bind" and not volume.read_only and project.files.plan.main
+        ):  # nothing of it is to last
+            project.written_mounts.append((name, find(folder, volume.source)))
+        elif volume.type == "bind" and not volume.read_only:
             raise ValueError(
                 f"`volumes`: the host mount {volume.source} is refused, as the service could write there. "
                 "Add :ro to give it a copy, or use a named volume"

@@ -1,8 +1,9 @@
 """Starts services in order, waits until each is ready, and keeps their output."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from keyless.host.progress import Progress
 from keyless.services.files import ProjectFiles
 from keyless.spec.command import USUAL_PATH, Capture, Command, Sink
 from keyless.spec.errors import ExecError, SandboxLost, SetupError, UsageError
-from keyless.spec.service import Service
+from keyless.spec.service import IDLE, Service
 from keyless_gateway import Broken, ungrouped
 
 _POLL_SECONDS = 0.1
 _RESTART_SECONDS = 1
+_SET_UP_SECONDS = 10
+_IDLING = re.compile(r"((/bin/)?(ba)?sh -c )?(sleep infinity|tail -f /dev/null)")
+_IS_SET_UP = b"keyless-is-set-up"
 _OUTPUT_BYTES = 8 * 1024**2
 
 
@@ -29,7 +33,7 @@ def check_ports(
 ) -> None:
     takers = dict.fromkeys(host_ports, "--host-port")
     for service in services:
-        for port in sorted(_ports_of(service, launches[service.name], services)):
+        for port in sorted(_ports_of(service, launches.get(service.name), services)):
             if (other := takers.setdefault(port, service.name)) != service.name:
                 raise UsageError(
                     f"{other} and {service.name} are both on port {port}, and share the sandbox's network. "
@@ -37,11 +41,13 @@ def check_ports(
                 )
 
 
-def _ports_of(service: Service, launch: Launch, services: Sequence[Service]) -> Collection[int]:
+def _ports_of(service: Service, launch: Launch | None, services: Sequence[Service]) -> Collection[int]:
     """A job that others wait for to end, or a command of one's own, may not be the image's server."""
     if _is_a_job(service, services):
         return ()
-    return service.ports or (launch.image.ports if _runs_the_images_server(service, launch) else ())
+    return service.ports or (
+        launch.image.ports if launch and _runs_the_images_server(service, launch) else ()
+    )
 
 
 def _runs_the_images_server(service: Service, launch: Launch) -> bool:
@@ -61,6 +67,7 @@ class Running:
     launch: Launch
     container: Container
     log: Path
+    user: str | None = None  # in place of its container's
     code: int | None = None  # once it has ended for good
     is_ready: trio.Event = field(default_factory=trio.Event)
     last_words: Capture = field(default_factory=lambda: Capture(2000, keep_end=True))
@@ -70,7 +77,10 @@ class Running:
         image, service = self.launch.image, self.service
         env = {"PATH": USUAL_PATH, **image.env, **self.launch.furniture.env, **service.env, **command.env}
         return replace(
-            command, env=env, cwd=str(Path("/", service.workdir or image.workdir, command.cwd or ""))
+            command,
+            user=command.user or self.user,
+            env=env,
+            cwd=str(Path("/", service.workdir or image.workdir, command.cwd or "")),
         )
 
     async def start(self, files: ProjectFiles, background: Background, warn: Callable[[str], None]) -> None:
@@ -81,6 +91,10 @@ class Running:
         words = (
             (image.cmd if service.entrypoint is None else ()) if service.command is None else service.command
         )
+        if service.is_main and (not words or _IDLING.fullmatch(" ".join(words))):
+            if not entrypoint:
+                return await self.last_words(_IS_SET_UP)
+            words = (*IDLE[:-1], f"echo {_IS_SET_UP.decode()}; {IDLE[-1]}") if words else ()
         if not (argv := [*entrypoint, *words]):
             raise UsageError(f"the service {service.name} has nothing to run: give it a `command`")
         background.start(self._keep_running, argv, warn)
@@ -93,18 +107,29 @@ class Running:
             _is_a_job(service, services),
             Capture(500),
         )
+        if service.is_main and not check.argv:
+            return await self._until_set_up()
         deadline = math.inf if is_job else trio.current_time() + check.patience
         while self.code is None:
             if not is_job and await (
                 self._passes(check.argv, check.timeout, said) if check.argv else self._listens(ports)
             ):
-                return
+                return None
             if trio.current_time() > deadline and (check.argv or ports):
                 how = f"its health check fails: {said.text or 'it says nothing'}"
                 how = how if check.argv else f"nothing listens on its port {min(ports)}"
                 raise self._failure(f"was not ready after {check.patience:g} s, as {how}")
             await trio.sleep(_POLL_SECONDS)
         if self.code or not (is_job or not (check.argv or ports)):
+            raise self._failure(f"exited with {self.code}")
+
+    async def _until_set_up(self) -> None:
+        """An entry point may never come to its command, as when it is a server."""
+        is_idle = _IDLING.fullmatch(" ".join(self.service.command or ()))
+        with trio.move_on_after(_SET_UP_SECONDS if is_idle else 2 * _POLL_SECONDS):
+            while self.code is None and _IS_SET_UP not in self.last_words.data:
+                await trio.sleep(_POLL_SECONDS / 10)
+        if self.code:
             raise self._failure(f"exited with {self.code}")
 
     async def _passes(self, argv: Sequence[str], timeout: float, said: Capture) -> bool:
@@ -137,7 +162,7 @@ class Running:
             tries -= 1
             await trio.sleep(_RESTART_SECONDS)
         self.code = code
-        if self.is_ready.is_set():
+        if self.is_ready.is_set() and not self.service.is_main:
             why = self.container.guest.why_gone if self.container.guest.gone.is_set() else f"see {self.log}"
             warn(f"the service {self.service.name} has exited with {code}: {why}")
 
@@ -171,7 +196,8 @@ async def start_all(
         await one.until_ready(services)
         one.is_ready.set()
 
-    with progress.activity(f"starting {', '.join(running)}"), ungrouped():
+    others = [name for name, one in running.items() if not one.service.is_main]
+    with progress.activity(f"starting {', '.join(others)}") if others else nullcontext(), ungrouped():
         async with trio.open_nursery() as nursery:
             for one in running.values():
                 nursery.start_soon(start, one)

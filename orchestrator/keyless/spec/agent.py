@@ -1,7 +1,7 @@
 """A coding agent's definition."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -39,6 +39,14 @@ class Login(SetUp):
     """Plain settings, made of the host's variables as a shell would. An empty one is left out."""
 
 
+class Mcp(Section):
+    file: Trimmed
+    """The JSON or TOML file in the home folder that lists servers."""
+    key: Trimmed
+    transports: dict[Literal["stdio", "sse", "streamable-http"], dict[str, Any]]
+    """A server's fields. A value may be ${URL}, ${HEADERS}, ${COMMAND}, ${ARGS}, or ${WORDS} for those two together."""
+
+
 class Agent(SetUp):
     name: Trimmed = ""
     install: OneOrMany[str] = []
@@ -62,6 +70,10 @@ class Agent(SetUp):
     """A pattern for the end of the path of each file there that is one."""
     personal: dict[Trimmed, list[Trimmed] | None] = {}
     """The user's own files and folders, from the home folder. Of one with a list, only those keys are copied."""
+    mcp: Mcp | None = None
+    """How it is given a task's MCP servers."""
+    skills: Trimmed = ""
+    """The folder in the home folder for a task's skills."""
     source: Input | None = None
 
     def command(

@@ -24,6 +24,7 @@ class Command:
     terminal: Sequence[int] | None = None  # rows and columns
     keeps_awake: bool = True  # if not, only its output counts against the idle time-out
     service: str | None = None  # where it runs, in place of the sandbox
+    is_witnessed: bool = False  # by the witness that its guest has been given
 
 
 @dataclass(frozen=True)

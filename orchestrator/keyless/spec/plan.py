@@ -7,6 +7,7 @@ from typing import Any
 
 from keyless.spec.agent import Agent
 from keyless.spec.recipe import Recipe
+from keyless.spec.service import Main
 from keyless.spec.settings import Configuration, Settings
 from keyless_policies.model import Policy
 from keyless_policies.options import WORKSPACE
@@ -39,6 +40,7 @@ class Plan:
     )  # the caller's options, as a named sandbox remembers them
     lacking: Sequence[str] = ()  # the names of those that it once had, and could not remember
     recipe: Recipe | None = None  # in place of the one that the settings describe
+    main: Main | None = None
     as_image: bool = False  # leave the image's folders, home and PATH as they are, and let sudo work
     workdir: str = WORKSPACE  # empty for the image's own
     name: str | None = None

@@ -1,11 +1,26 @@
 """A companion of a sandbox, such as a database."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from keyless.spec.command import shell
 from keyless.spec.recipe import Recipe
+
+IDLE = ("sh", "-c", "sleep infinity")
+
+
+@dataclass(frozen=True)
+class Main:
+    """For a sandbox that is itself one of a Compose project's services. That gives it its image, variables and command."""
+
+    folder: Path
+    name: str  # empty for the one called `default`, or marked `x-default`
+    services: Mapping[str, Mapping[str, Any]]  # as in a Compose file, which adds to these
+    variables: Mapping[str, str] = field(default_factory=dict)  # for that file
+    env: Mapping[str, str] = field(default_factory=dict)  # for both, where ${NAME} is a secret's placeholder
+    within: Path | None = None  # a wider folder that its files may name
 
 
 @dataclass(frozen=True)
@@ -50,3 +65,4 @@ class Service:
     tmpfs: Sequence[str]
     copies: Mapping[str, Path]  # the host's files and folders, by where each goes
     files: Mapping[str, bytes]
+    is_main: bool = False

@@ -21,13 +21,12 @@ from keyless_policies.values import Folded, parse_size
 type NetworkMode = Annotated[Literal["no-network", "allowlist", "public"], Folded]
 type Seconds = Annotated[float, Field(gt=0)]
 
+MAIN = "main"  # the service that the agent runs in
+
 _UNSUPPORTED = {
     "gpus": "GPUs",
     "gpu_types": "GPUs",
     "tpu": "TPUs",
-    "mcp_servers": "MCP servers",
-    "skills_dir": "a skills folder",
-    "collect": "collect hooks",
 }
 
 
@@ -87,7 +86,32 @@ class Healthcheck(Table):
     retries: int = 3
 
 
-class Environment(Network):
+class McpServer(Table):
+    name: str
+    transport: Annotated[
+        Literal["stdio", "sse", "streamable-http"],
+        BeforeValidator(lambda name: "streamable-http" if name == "http" else name),
+    ] = "sse"
+    url: str | None = None
+    command: str | None = None
+    args: list[str] = []
+    headers: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if not getattr(self, key := "command" if self.transport == "stdio" else "url"):
+            raise ValueError(f"the transport {self.transport} needs `{key}`")
+        return self
+
+
+class Hook(Table):
+    command: str
+    service: str = MAIN
+    timeout_sec: Seconds = 60
+    user: str | int | None = None
+
+
+class EnvironmentTable(Network):
     docker_image: str | None = None
     build_timeout_sec: Seconds = 600
     os: Annotated[str, Folded] = "linux"
@@ -97,6 +121,8 @@ class Environment(Network):
     workdir: str | None = None
     env: dict[str, str] = {}
     healthcheck: Healthcheck | None = None
+    mcp_servers: list[McpServer] = []
+    skills_dir: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -132,14 +158,22 @@ class Verifier(Network):
     timeout_sec: Seconds = 600
     user: str | int | None = None
     env: dict[str, str] = {}
-    environment_mode: str | None = None
-    environment: Any = None
+    environment_mode: Annotated[Literal["shared", "separate"], Folded] | None = None
+    environment: EnvironmentTable | None = None
+    collect: list[Hook] = []
 
     @model_validator(mode="after")
-    def _shares_the_container(self) -> Self:
-        if self.environment is not None or self.environment_mode not in (None, "shared"):
-            raise ValueError("keyless does not support a separate verifier environment")
+    def _has_one_mode(self) -> Self:
+        if self.environment and self.environment_mode == "shared":
+            raise ValueError('`environment` does not go with environment_mode = "shared"')
         return self
+
+    @property
+    def is_separate(self) -> bool | None:
+        """None if it does not say."""
+        return (
+            self.environment_mode == "separate" if self.environment_mode else bool(self.environment) or None
+        )
 
 
 class Solution(Table):
@@ -150,7 +184,7 @@ class Artifact(Table):
     source: Annotated[str, AfterValidator(_below)]
     destination: Annotated[str, AfterValidator(_below)] | None = None
     exclude: list[str] = []
-    service: Literal["main"] | None = None
+    service: str | None = None
 
 
 type Artifacts = list[
@@ -179,7 +213,7 @@ class TaskConfig(Table):
     source: str | None = None
     task: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
-    environment: Environment = Environment()
+    environment: EnvironmentTable = EnvironmentTable()
     agent: AgentTable = AgentTable()
     verifier: Verifier = Verifier()
     solution: Solution = Solution()

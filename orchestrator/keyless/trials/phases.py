@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from keyless.spec.errors import TaskError
 from keyless.trials.config import Network
-from keyless.trials.task import Step, Task
+from keyless.trials.environment import Environment
+from keyless.trials.task import Step
 from keyless_policies.hosts import HostPattern
 from keyless_policies.model import Mode, Policy, Rule, Secret, TaskNetwork
 
@@ -18,7 +19,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 @dataclass(frozen=True)
 class Phases:
     user: Policy
-    task: Task
+    environment: Environment
     default_network: str
 
     @property
@@ -36,22 +37,18 @@ class Phases:
     def network(self, phase: str, step: Step) -> Network:
         """Its mode is None where the task says nothing."""
         own = {AGENT: step.agent, VERIFIER: step.verifier}.get(phase)
-        return own if own and own.network_mode else self.task.config.environment
+        return own if own and own.network_mode else self.environment.config
 
     def policy(self, phase: str, step: Step) -> Policy:
-        user, network, origin = self.user, self.network(phase, step), str(self.task.folder / "task.toml")
-        is_public = (network.network_mode or self.default_network) == "public"
-        hosts = tuple(
-            Rule(HostPattern.parse(host, default_ports=None), origin) for host in network.allowed_hosts or ()
-        )
-        task_network = TaskNetwork(
-            hosts, origin if is_public else None, any_tcp=is_public and all(map(_is_a_presets, user.deny))
-        )
+        user = self.user
         # The first policy holds every secret, so that each is known, and kept out of files, from the start.
         secrets = {
             name: each for name, each in self.secrets.items() if phase == SETUP or each.usable_in(phase)
         }
-        policy = replace(user, secrets=secrets, task_network=task_network, flags=None)
+        origin = str(self.environment.folder.parent / "task.toml")
+        policy = with_network(
+            replace(user, secrets=secrets), self.network(phase, step), origin, self.default_network
+        )
         if phase == AGENT:
             return policy
         # Where the user has narrowed a secret's host, that holds in every phase that the secret is usable in.
@@ -88,10 +85,25 @@ class Phases:
         return {"phase": phase, "step": step.name, "network": mode, "hosts": hosts, "secrets": list(secrets)}
 
 
+def with_network(user: Policy, network: Network, origin: str, default: str = "public") -> Policy:
+    is_public = (network.network_mode or default) == "public"
+    hosts = tuple(
+        Rule(HostPattern.parse(host, default_ports=None), origin) for host in network.allowed_hosts or ()
+    )
+    task_network = TaskNetwork(
+        hosts, origin if is_public else None, any_tcp=is_public and all(map(_is_a_presets, user.deny))
+    )
+    return replace(user, task_network=task_network, flags=None)
+
+
 def filled(env: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
     """`known` holds placeholders, and what the user has named. The host's other variables are never looked at."""
 
     def value_of(match: re.Match[str]) -> str:
+        if (
+            match[1] not in known and match[0] != match.string
+        ):  # as in /opt/bin:${PATH}, which Harbor leaves alone
+            return match[0]
         if match[1] not in known and match[2] is None:
             raise TaskError(
                 f"the task wants ${{{match[1]}}}: broker it as a secret, or name it with --env or --pass-env"

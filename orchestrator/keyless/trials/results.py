@@ -2,19 +2,20 @@
 
 import json
 import shutil
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from keyless.host.files import write_whole
-from keyless.host.text import printable
+from keyless.host.text import dollars, printable
 from keyless.spec.errors import UsageError
 
-STATUSES = ("pass", "fail", "timeout", "error")
-_MARKER = ".keyless-trials"
+STATUSES = ("pass", "fail", "timeout", "tampered", "error")
+_MARKER, _ERRORS, _RESULT = ".keyless-trials", ".errors", "result.json"
 
 
 class Result(BaseModel):
@@ -22,20 +23,33 @@ class Result(BaseModel):
     task: str
     attempt: int
     agent: str
-    status: Literal["pass", "fail", "timeout", "error"] = "error"
+    status: Literal["pass", "fail", "timeout", "tampered", "error"] = "error"
     rewards: dict[str, float] | None = None
-    cause: Literal["task", "image", "oom", "sandbox"] | None = None  # of an error
+    cause: Literal["task", "image", "oom", "sandbox", "model", "network"] | None = None  # of an error
     error: str | None = None
     seconds: float = 0
     refused: list[str] = []
     notes: list[str] = []
     steps: list[dict[str, Any]] = []
-    inputs: str = ""  # a digest of the task and of how it was run
+    model: str | None = None
+    tokens: dict[str, int] | None = None  # the agent's, as the gateway counted them
+    cost_usd: float | None = None
+    tries: int = 1
+    inputs: str = ""  # a digest of the task, the agent and the policy
+    choices: dict[str, str] = {}  # a digest of each other thing that can change a score
 
     def line(self) -> str:
         rewards = ", ".join(f"{name} {value:g}" for name, value in (self.rewards or {}).items())
-        facts = filter(None, [rewards, f"{self.seconds:g} s", self.error and self.error.split("\n")[0]])
-        return printable(f"{self.status:8}{self.task} #{self.attempt}: {'; '.join(facts)}")
+        facts = filter(
+            None,
+            [
+                rewards,
+                f"{self.seconds:g} s",
+                dollars(self.cost_usd) if self.cost_usd else "",
+                self.error and self.error.split("\n")[0],
+            ],
+        )
+        return printable(f"{self.status:7} {self.task} #{self.attempt}: {'; '.join(facts)}")
 
 
 class Output:
@@ -61,33 +75,68 @@ class Output:
     def finished(self, wanted: Result) -> Result | None:
         """An error says nothing of the agent, so that trial runs again."""
         try:
-            earlier = Result.model_validate_json((self.place(wanted) / "result.json").read_bytes())
+            earlier = Result.model_validate_json((self.place(wanted) / _RESULT).read_bytes())
         except (OSError, ValidationError):
             return None
-        if earlier.status != "error" and earlier.inputs != wanted.inputs:
-            raise UsageError(
-                f"{self.place(wanted)} holds a result for another agent, policy or version of that task: "
-                "delete it, or give --out a new folder"
-            )
-        return earlier if earlier.status != "error" else None
+        if earlier.status == "error":
+            return None
+        if earlier.inputs != wanted.inputs:
+            raise _mixed(self.place(wanted), "agent, policy or version of that task")
+        return earlier
+
+    def check_choices(self, choices: Mapping[str, str]) -> None:
+        """Against every result in it, as a run may name only some of its tasks."""
+        for earlier in (each for each in self.read(may_be_empty=True) if each.status != "error"):
+            if other := [
+                name for name, digest in earlier.choices.items() if choices.get(name, digest) != digest
+            ]:
+                raise _mixed(self.place(earlier), " and ".join(other))
+
+    def read(self, *, may_be_empty: bool = False) -> list[Result]:
+        """A sandbox chose the names below an attempt's folder, so nothing there is taken for a result."""
+        found = []
+        for parent, folders, files in self.folder.walk():
+            if parent.name.isdigit() and (_RESULT in files or "audit.jsonl" in files):
+                folders.clear()
+                try:
+                    found += (
+                        [Result.model_validate_json((parent / _RESULT).read_bytes())]
+                        if _RESULT in files
+                        else []
+                    )
+                except (OSError, ValidationError):
+                    if not may_be_empty:
+                        raise UsageError(
+                            f"{parent / _RESULT} is damaged: run that folder's trials again, to replace it"
+                        ) from None
+            folders[:] = [name for name in folders if name != _ERRORS]
+        if not (found or may_be_empty):
+            raise UsageError(f"{self.folder} holds no results: name a folder that was given to --out")
+        return found
 
     def begin(self, result: Result) -> Path:
-        shutil.rmtree(place := self.place(result), ignore_errors=True)
+        """A try that ended in an error is kept, with its log."""
+        if ((place := self.place(result)) / _RESULT).exists():
+            (kept := self.folder / _ERRORS / result.task).mkdir(parents=True, exist_ok=True)
+            (place / _RESULT).rename(place / "error.json")
+            place.rename(kept / f"{result.attempt}-{time.time_ns()}")
+        shutil.rmtree(place, ignore_errors=True)
         place.mkdir(parents=True)
         return place
 
     def save(self, result: Result) -> None:
-        write_whole(self.place(result) / "result.json", json.dumps(result.model_dump(), indent=1).encode())
+        write_whole(self.place(result) / _RESULT, json.dumps(result.model_dump(), indent=1).encode())
 
     def summarise(self, results: Sequence[Result], planned: int) -> str:
         """Returns its last line."""
         counts = Counter(result.status for result in results)
         totals = ", ".join(f"{counts[status]} {status}" for status in STATUSES)  # type: ignore[index]
         totals += f", {planned - len(results)} not run" * (len(results) < planned)
-        if scores := [
-            each.rewards["reward"] for each in results if each.rewards and "reward" in each.rewards
-        ]:
-            totals += f"; mean reward {sum(scores) / len(scores):.3g} over the {len(scores)} that have one"
+        scored = [each.rewards or {"reward": 0} for each in results if each.status != "error"]
+        if scores := [each["reward"] for each in scored if "reward" in each]:
+            totals += f"; mean reward {sum(scores) / len(scores):.3g} over {len(scores)}"
+        if cost := sum(each.cost_usd or 0 for each in results):
+            totals += f"; {dollars(cost)}"
         lines = [
             line
             for result in sorted(results, key=lambda each: (each.task, each.attempt))
@@ -97,3 +146,7 @@ class Output:
             self.folder / "summary.txt", "".join(f"{line}\n" for line in (*lines, "", totals)).encode()
         )
         return totals
+
+
+def _mixed(place: Path, what: str) -> UsageError:
+    return UsageError(f"{place} holds a result for another {what}: delete it, or give --out a new folder")

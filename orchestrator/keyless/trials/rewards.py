@@ -10,11 +10,13 @@ from keyless.spec.errors import TaskError
 
 type Rewards = dict[str, float]
 
+NAMES = ("reward.json", "reward.txt")
+
 _MOST_BYTES = 64 * 1024
 
 
 def read_rewards(folder: Path) -> Rewards:
-    path = next((path for name in ("reward.json", "reward.txt") if (path := folder / name).exists()), None)
+    path = next((path for name in NAMES if (path := folder / name).exists()), None)
     if path is None:
         raise TaskError(
             "the verifier wrote neither /logs/verifier/reward.json nor reward.txt: see verifier.log"

@@ -1,5 +1,6 @@
 """A trial's sandbox, in the terms that a task uses: its users, its folders and its scripts."""
 
+import math
 import posixpath
 import shutil
 import stat
@@ -7,21 +8,33 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import trio
 
 from keyless.backends.seam import DEFAULT_DISK_BYTES
+from keyless.guest.container import Container
 from keyless.sandbox.live import LiveSandbox
-from keyless.spec.command import Capture, Command, Exit
-from keyless.spec.errors import FileError, SetupError, WorkspaceError
+from keyless.spec.command import USUAL_PATH, Capture, Command, Exit
+from keyless.spec.errors import ExecError, FileError, SetupError, WorkspaceError
 from keyless.spec.furniture import ROOT
-from keyless.trials.config import Artifact, Healthcheck
+from keyless.trials.config import MAIN, Artifact, Healthcheck, Hook
+from keyless.trials.environment import Environment
 from keyless.workspaces.packing import Packer
 from keyless.workspaces.unpacking import Unpacker
 
 LOG_BYTES = 64 * 1024**2
 # A script with no #! line is bash's, where there is one.
 _SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$@"'
+_VERIFIERS_HOME = "/verifier-home"
+_HOMES_ENTRIES = """home=${1:-$HOME}
+    for path in "$home"/.[!.]* "$home"/*; do [ "$home" = / ] || [ ! -e "$path" ] || echo "$path"; done"""
+# Those into which this user could put no program.
+_CLOSED_FOLDERS = """for folder; do
+    case $folder in /*) ;; *) continue; esac
+    above=$folder; while [ "$above" ] && ! [ -w "$above" ] && ! [ -O "$above" ]; do above=${above%/*}; done
+    [ "$above" ] || echo "$folder"
+done"""
 
 
 def in_shell(script: str) -> list[str]:
@@ -29,20 +42,33 @@ def in_shell(script: str) -> list[str]:
 
 
 class Stage:
-    def __init__(self, sandbox: LiveSandbox, hardened: bool, private: Collection[Path]) -> None:
+    def __init__(
+        self, sandbox: LiveSandbox, hardened: bool, private: Collection[Path], notes: list[str]
+    ) -> None:
         self.sandbox = sandbox
-        self.notes: list[str] = []
+        self.notes = notes
         self.workdir = sandbox.workdir
         self._hardened = hardened
         self._private = private
+        self._homes: dict[str, list[str]] = {}  # what each user's had at first
+        self._path = sandbox.image.env.get("PATH", USUAL_PATH)  # the verifier's
 
     def user(self, wanted: str | int | None) -> str:
         if self._hardened:
             return str(self.sandbox.mounts.user)
-        return str(self.sandbox.image.user or ROOT) if wanted is None else str(wanted)
+        return str(self.sandbox.usual_user or ROOT) if wanted is None else str(wanted)
+
+    def container_of(self, service: str | None) -> Container:
+        return self.sandbox.service(service).container if service else self.sandbox.container
 
     async def run(
-        self, argv: Sequence[str], user: str, env: Mapping[str, str], timeout: float | None, log: Path
+        self,
+        argv: Sequence[str],
+        user: str | None,
+        env: Mapping[str, str],
+        timeout: float,
+        log: Path,
+        **more: Any,
     ) -> Exit:
         async def write(data: bytes) -> None:
             if file.tell() < LOG_BYTES:
@@ -50,24 +76,73 @@ class Stage:
                     data if file.tell() + len(data) < LOG_BYTES else data + b"\n[the rest is left out]\n"
                 )
 
-        image_env = (
-            {} if self._hardened else {"HOME": home} if (home := self.sandbox.image.env.get("HOME")) else {}
-        )
+        home = not (self._hardened or more.get("service")) and self.sandbox.image.env.get("HOME")
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
-            command = Command(argv, user, self.workdir, {**image_env, **env}, timeout)
+            env = {"HOME": home, **env} if home else env
+            command = Command(argv, user, None, env, timeout if timeout < math.inf else None, **more)
             return await self.sandbox.process(command).run(None, write, write)
 
-    async def as_root(self, script: str, *arguments: str) -> None:
-        output = Capture(1000, keep_end=True)
-        command = Command(["/bin/sh", "-ec", script, "keyless", *arguments], "0", "/", timeout=300)
-        if (await self.sandbox.process(command).run(None, output, output)).code:
-            raise SetupError(f"the sandbox could not be prepared: {output.text}")
+    async def run_hook(self, hook: Hook, env: Mapping[str, str], log: Path) -> None:
+        service = None if hook.service == MAIN else hook.service
+        user = (None if hook.user is None else str(hook.user)) if service else self.user(hook.user)
+        if code := (
+            await self.run(in_shell(hook.command), user, env, hook.timeout_sec, log, service=service)
+        ).code:
+            self.notes.append(f"a collect hook in {hook.service} exited with {code}: see collect.log")
 
-    async def prepare(self) -> None:
+    async def as_root(self, script: str, *arguments: str) -> None:
+        await self._output_of("0", script, *arguments)
+
+    async def verifiers_variables(self, user: str) -> dict[str, str]:
+        """Its home is new. It has links to what the image gave its user, so that tools and caches there still work."""
+        if not self.sandbox.image.name:
+            return {}
+        await self.renew(_VERIFIERS_HOME)
+        if self._hardened:
+            return {
+                "HOME": _VERIFIERS_HOME,
+                "NPM_CONFIG_PREFIX": f"{_VERIFIERS_HOME}/.local",
+                "PATH": self._path,
+            }
+        if links := self._homes.get(user):
+            await self._output_of(user, 'cd "$1"; shift; ln -s "$@" .', _VERIFIERS_HOME, *links)
+        return {"HOME": _VERIFIERS_HOME}
+
+    async def note_home(self, user: str) -> None:
+        """Before the agent can add to it."""
+        home = self.sandbox.image.env.get("HOME", "")
+        if self.sandbox.image.name and not self._hardened and user not in self._homes:
+            with suppress(ExecError):  # a step may make that user
+                self._homes[user] = (await self._output_of(user, _HOMES_ENTRIES, home)).splitlines()
+
+    async def _output_of(self, user: str, script: str, *arguments: str) -> str:
+        output = Capture(100_000, keep_end=True)
+        command = Command(
+            ["/bin/sh", "-ec", script, "keyless", *arguments],
+            user,
+            "/",
+            {"PATH": f"{USUAL_PATH}:{self._path}"},
+            300,
+        )
+        if (await self.sandbox.process(command).run(None, output, output)).code:
+            raise SetupError(f"the sandbox could not be prepared: {output.text[-1000:]}")
+        return output.text
+
+    async def prepare(self, environment: Environment) -> None:
         logs = "mkdir -p /logs/agent /logs/verifier /logs/artifacts; chmod 777 /logs/agent /logs/verifier /logs/artifacts"
         # Podman's / has no write bit, which stops a root without capabilities.
         await self.as_root(f'[ -w / ] || chmod u+w /; {logs}; mkdir -p "$1"', self.workdir)
+        if environment.is_uploaded:
+            await (
+                self.upload(environment.folder, self.workdir, writable=True)
+                if self._hardened
+                else self.put(environment.folder, self.workdir)
+            )
+        if self._hardened:
+            self._path = ":".join(
+                (await self._output_of(self.user(None), _CLOSED_FOLDERS, *self._path.split(":"))).splitlines()
+            )
 
     async def renew(self, folder: str) -> None:
         """An empty folder that all may write to. Root here may be unable to delete what a user made."""
@@ -86,22 +161,50 @@ class Stage:
         guest = await self.sandbox.guest_of(None if writable else "0")
         await guest.put_tree(target, packer.pack(source.resolve(), ""))
 
-    async def download(self, source: str, folder: Path, name: str | None = None) -> None:
+    async def put(self, source: Path, folder: str, name: str = "") -> None:
+        """With its own modes, as root. With no name, a folder's content."""
+        packer = Packer(self.sandbox.session.redactor, self._private)
+        await (await self.sandbox.guest_of("0")).put_tree(folder, packer.pack(source.resolve(), name))
+
+    async def put_artifacts(self, artifacts: Sequence[Artifact], folder: Path, workdir: str) -> None:
+        """Each goes where it was collected from."""
+        places = {
+            _collected_at(each, folder, workdir): posixpath.join(workdir, each.source) for each in artifacts
+        }
+        if folder.is_dir():
+            await self.upload(folder, "/logs/artifacts", places, writable=True)
+        for path, source in places.items():
+            if path.exists() and not any(
+                each.is_symlink() for each in (path, *path.parents) if each.is_relative_to(folder)
+            ):
+                await self.as_root('rm -rf "$1" 2>/dev/null || :', source := source.rstrip("/"))
+                await self.put(path, *posixpath.split(source))
+
+    async def fetch(
+        self, source: str, folder: Path, name: str | None = None, service: str | None = None
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        unpacker = Unpacker(folder, self.sandbox.container.disk_budget or DEFAULT_DISK_BYTES)
+        container = self.container_of(service)
+        unpacker = Unpacker(folder, container.disk_budget or DEFAULT_DISK_BYTES, notes=self.notes)
+        await unpacker.fetch(
+            await container.guest_of("0") if service not in (None, MAIN) else container.guest, source, name
+        )
+
+    async def download(
+        self, source: str, folder: Path, name: str | None = None, service: str | None = None
+    ) -> None:
         try:
-            await unpacker.fetch(self.sandbox.container.guest, source, name)
+            await self.fetch(source, folder, name, service)
         except (FileError, WorkspaceError) as error:
             self.notes.append(f"{source} was not collected: {error}")
-        self.notes += unpacker.notes
 
     async def collect(self, artifact: Artifact, folder: Path) -> None:
         source = posixpath.join(self.workdir, artifact.source)
-        target = folder / ((artifact.destination or source).strip("/") or "root")
+        target = _collected_at(artifact, folder, self.workdir)
         # What was collected earlier may hold links. None leads out, but none is followed either.
         if any(path.is_symlink() or path.is_file() for path in target.parents if path.is_relative_to(folder)):
             return self.notes.append(f"{source} was not collected: a file stands in the way of {target}")
-        await self.download(source, target.parent, target.name)
+        await self.download(source, target.parent, target.name, artifact.service)
         for path in (
             sorted(target.rglob("*"), reverse=True) if artifact.exclude and not target.is_symlink() else ()
         ):
@@ -123,6 +226,10 @@ class Stage:
             if failures >= max(check.retries, 1):
                 raise SetupError(f"the health check `{check.command}` failed {failures} times: see setup.log")
             await trio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
+
+
+def _collected_at(artifact: Artifact, folder: Path, workdir: str) -> Path:
+    return folder / ((artifact.destination or posixpath.join(workdir, artifact.source)).strip("/") or "root")
 
 
 def _read_only(mode: int, path: str) -> int:

@@ -38,7 +38,10 @@ class Calls:
         """The newest runs, the one that is shown, and every request that waits."""
         logs = self._logs()
         shown = dict.fromkeys([*list(logs)[: int(count)], *logs.keys() & {run}])
-        listed = [{**self._describe(logs[name], _stamp(logs[name])), "run": name} for name in shown]
+        listed = [
+            {**self._describe(logs[name], stamp := _stamp(logs[name])), "run": name, "stamp": str(stamp)}
+            for name in shown
+        ]
         return {
             "runs": listed,
             "more": len(logs) - len(listed),
@@ -48,9 +51,8 @@ class Calls:
     def view(self, run: str, before: str = "", dns: str = "", whole: str = "", **filters: str) -> object:
         if not (path := self._logs().get(run)):
             raise UsageError("there is no such run")
-        lists = {
-            name: filters.pop(name, "").replace(",", " ").split() for name in ("host", "secret", "program")
-        }
+        lists = {name: filters.pop(name, "").replace(",", " ").split() for name in ("host", "secret")}
+        lists["program"] = list(filter(None, [filters.pop("program", "")]))
         wanted, ceiling = Filter.parse(**lists, **filters), int(before) if before else math.inf  # type: ignore[arg-type]
         reader = runs.open_log(self._settings, path, runs.public_key(self._settings, self._key_file))
         with self._turn:

@@ -5,7 +5,7 @@ const STATES = { ended: "sealed", running: "open", crashed: "cut or crashed" };
 const VERDICTS = { sealed: "Sealed", open: "Open", unsealed: "Cut or crashed", tampered: "TAMPERED", unverified: "Not verified" };
 const TABLES = {
   hosts: "Hosts", secrets: "Secrets", programs: "Programs, as the sandbox claims", models: "Models", pushes: "Pushes",
-  tools: "Tool calls", answers: "Answers", commands: "Commands", files: "Changed files", commits: "Commits",
+  tools: "Tool calls", answers: "Answers", rules: "Rules added while it ran", commands: "Commands", files: "Changed files (not signed)", commits: "Commits",
 };
 const HEADS = { input_tokens: "in", output_tokens: "out", cost_usd: "cost", time: "UTC" };
 const CELLS = { sent: size, received: size, cost_usd: dollars, time: moment, review: (is) => (is ? "tools run it unasked" : "") };
@@ -37,6 +37,7 @@ function readAddress() {
   document.documentElement.style.colorScheme = ["light", "dark"].includes(place.theme) ? place.theme : "";
   $("pause").textContent = place.paused ? "Resume" : "Pause";
   $("pause").ariaPressed = String(!!place.paused);
+  $("run").hidden ||= loaded.run !== place.run;
   if (view) drawRows();
   changes += 1;
   wake();
@@ -50,7 +51,7 @@ async function call(path, body) {
 
 function complain(error, seconds = 0) {
   if (!error && Date.now() < $("problem").staysUntil) return;
-  const text = error instanceof TypeError ? "keyless ui is no longer running." : visible(error?.message);
+  const text = error instanceof TypeError ? "keyless ui is no longer running." : visible(error?.message.trim());
   Object.assign($("problem"), { hidden: !error, textContent: text, staysUntil: Date.now() + seconds * 1000 });
   if (seconds) $("problem").scrollIntoView({ block: "nearest" });
 }
@@ -163,8 +164,8 @@ function drawTimeline() {
 function details(row) {
   const advice = {};
   for (const { under, rule } of row.advice ?? []) (advice[`Add under ${under}`] ??= el("div", {})).append(el("code", {}, rule));
-  const key = `${place.run} ${row.id}`;
-  const allow = () => act("/allow", { run: place.run, advice: row.advice }, () => allowed.add(key));
+  const key = `${loaded.run} ${row.id}`;
+  const allow = () => act("/allow", { run: loaded.run, advice: row.advice }, () => allowed.add(key));
   const offer = allowed.has(key)
     ? el("span", { id: "allowed", role: "status" }, "Allowed until the sandbox stops. To keep it, add it to the policy.")
     : button("allow", allow, { id: "allow", className: "main" }, "Allow this");
@@ -183,7 +184,7 @@ function details(row) {
 }
 
 function drawRows() {
-  draw("rows", [view.rows, place.row, view.live, view.verdict?.state, allowed.size], () =>
+  draw("rows", [view.rows, loaded.run, place.row, view.live, view.verdict?.state, allowed.size], () =>
     view.rows.flatMap((row, at) => {
       const [isOpen, isRefused] = [place.row === String(row.id), row.verdict === "deny"];
       const span = (className, text) => el("span", { className }, text);
@@ -201,7 +202,7 @@ function drawRows() {
       return isOpen ? [line, details(row)] : [line];
     }),
   );
-  const order = place.before ? "newer ones are held back" : "newest first";
+  const order = place.before ? "and held still" : "newest first";
   $("shown").textContent = view.rows.length ? `${view.rows.length} shown, ${order}` : view.loading == null ? "Nothing matches" : "";
   $("older").disabled = !view.has_older;
   $("newest").disabled = !place.before;
@@ -215,10 +216,9 @@ async function refresh() {
   const run = runs.find((each) => each.run === place.run);
   const query = Object.fromEntries(["run", "before", "whole", ...FILTERS].filter((name) => place[name]).map((name) => [name, place[name]]));
   const [key, stamp] = [query, run].map((each) => JSON.stringify(each));
-  const isCurrent = key === loaded.key && view?.loading == null && (place.paused || stamp === loaded.stamp);
+  const isCurrent = key === loaded.key && view?.loading == null && (place.paused || (stamp === loaded.stamp && !view.live));
   if (!(isCurrent && place.paused)) drawRuns(runs, more);
   if (!place.run || isCurrent) return;
-  $("run").hidden ||= loaded.run !== place.run;
   $("title").textContent = visible(run?.name || run?.command || place.run);
   $("status").textContent = visible([place.run, run?.time && `${moment(run.time)} UTC`, run?.policy, run?.partial && "partial: nothing confined this run"].filter(Boolean).join(" · "));
   try {

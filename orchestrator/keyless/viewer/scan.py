@@ -12,7 +12,7 @@ from typing import Any
 
 from keyless.advice.overview import overview
 from keyless.spec.settings import Settings
-from keyless_gateway import Filter, Reader, Row, Summary, is_live
+from keyless_gateway import Filter, Reader, Row, Summary, is_live, verify
 
 PAGE_ROWS = 100
 
@@ -61,10 +61,11 @@ class Scan:
         self._rows: list[Row] = []
         self._summary, self._timeline = Summary(), Timeline()
         self._began = reader.path.stat()
+        self._next_check = time.monotonic() + self._began.st_size / 1e7
         reader.on_event = lambda event: self._summary.add_event(event) if wanted.takes_event(event) else None
 
     def is_stale(self, now: Reader) -> bool:
-        """A log that grew is read anew once its run has ended, as it could have been edited too."""
+        """What has been read may since have been edited."""
         began, status = self._began, now.path.stat()
         if (
             now.header != self.reader.header
@@ -72,6 +73,10 @@ class Scan:
             or status.st_size < self.reader.chain.offset
         ):
             return True
+        if time.monotonic() > self._next_check and is_live(now.path) and self.reader.verdict.state == "open":
+            started, is_tampered = time.monotonic(), verify(now.path, now.key).state == "tampered"
+            self._next_check = started + 20 * (time.monotonic() - started)  # a twentieth of our time
+            return is_tampered
         return (status.st_ctime_ns, status.st_size) != (began.st_ctime_ns, began.st_size) and not is_live(
             now.path
         )
@@ -88,7 +93,7 @@ class Scan:
         rows = _newest((row for row in (*self._rows, *unfinished) if row["id"] < before), PAGE_ROWS + 1)
         is_known = not is_loading or reader.verdict.state == "tampered"
         return {
-            **overview(settings, self._summary, reader, most, unfinished),
+            **overview(settings, self._summary, [reader], most, unfinished),
             "verdict": asdict(reader.verdict) if is_known else None,
             "live": reader.chain.is_live,
             "loading": reader.chain.offset / max(reader.path.stat().st_size, 1) if is_loading else None,

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from inspect_ai.util._sandbox import self_check
@@ -63,3 +64,50 @@ def test_an_evaluation_finds_the_sandbox_by_its_entry_point(api, tmp_path, monke
     (tmp_path / "task.py").write_text(TASK)
     policy = api.policy({"allow": "open.example.test"})
     assert subprocess.check_output([sys.executable, "task.py", policy], cwd=tmp_path) == b"1.0\n"
+
+
+OWN_FILES = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.solver import solver
+from inspect_ai.util import sandbox
+
+@solver
+def look():
+    async def solve(state, generate):
+        if state.metadata["web"]:
+            await sandbox("web").write_file("page", "served ")
+        script = "cat /built; echo $PWD $WORD; curl -s web:8000/page; curl -s https://open.example.test/open"
+        open("seen", "w").write((await sandbox().exec(["sh", "-c", script])).stdout)
+        return state
+    return solve
+
+@task
+def own(web=False):
+    return Task([Sample("go", metadata={"word": "hello", "web": web})], solver=look(), sandbox="keyless")
+"""
+COMPOSE = """
+services:
+  web: {build: ., command: python3 -m http.server 8000, expose: [8000]}
+  agent:
+    {build: ., x-default: true, command: tail -f /dev/null, network_mode: none, environment: [WORD=$SAMPLE_METADATA_WORD]}
+"""
+
+
+@pytest.mark.parametrize("has_services", [False, True])
+def test_a_task_runs_in_its_own_image_with_the_policy_beside_it(api, tmp_path, monkeypatch, has_services):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    (tmp_path / "task.py").write_text(OWN_FILES)
+    (tmp_path / "Dockerfile").write_text(
+        "ARG KEYLESS_BASE\nFROM $KEYLESS_BASE\nWORKDIR /app\nRUN echo built >/built"
+    )
+    api.policy({"allow": "open.example.test"}).rename(tmp_path / "keyless.yaml")
+    if has_services:
+        (tmp_path / "compose.yaml").write_text(COMPOSE)
+    words = ["eval", "task.py", "--model", "mockllm/model", "--display", "none", "-T", f"web={has_services}"]
+    subprocess.run([Path(sys.executable).with_name("inspect"), *words], cwd=tmp_path, check=True)
+    seen = (tmp_path / "seen").read_text()
+    assert (
+        seen.startswith("built\n/app hello\nserved " if has_services else "built\n/app\n"),
+        seen.endswith("open\n"),
+    ) == (True, True)

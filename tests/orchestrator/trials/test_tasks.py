@@ -20,7 +20,9 @@ PUBLIC = '[environment]\nnetwork_mode = "public"'
 
 def judge(folder, toml, policy, phase):
     task = load_task(write_task(folder, toml), folder / "out")
-    return Judge(Phases(load_policy(policy), task, "no-network").policy(phase, task.steps[0]), phase)
+    return Judge(
+        Phases(load_policy(policy), task.environment, "no-network").policy(phase, task.steps[0]), phase
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,7 @@ def judge(folder, toml, policy, phase):
     [
         ("[environment]\ngpus = 1", "GPUs"),
         ('[environment]\nos = "Windows"', "Windows"),
-        ('[verifier]\nenvironment_mode = "separate"', "separate verifier"),
+        ('[[verifier.collect]]\ncommand = "a"\nservice = "db"', "no service"),
         ('[[steps]]\nname = "../x"', "name of a folder"),
         ('[agent]\nallowed_hosts = ["a.test"]', "needs network_mode"),
         ('[verifier]\nenv = {A = "${HOME}"}', "--pass-env"),
@@ -40,12 +42,10 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, toml, words):
     assert words in keyless("trial", write_task(tmp_path, toml), "--dry-run", code=2).stdout
 
 
-@pytest.mark.parametrize(
-    "name", ["instruction.md", "environment/Dockerfile", "tests/data", "environment/compose.yaml"]
-)
-def test_a_link_out_of_the_folder_and_a_compose_file_are_refused(tmp_path, name):
+@pytest.mark.parametrize("name", ["instruction.md", "environment/Dockerfile", "tests/data"])
+def test_a_link_out_of_the_folder_is_refused(tmp_path, name):
     (path := write_task(tmp_path / "task") / name).unlink(missing_ok=True)
-    path.touch() if "compose" in name else path.symlink_to("/etc/hostname")
+    path.symlink_to("/etc/hostname")
     with pytest.raises(TaskError, match=name):
         load_task(tmp_path / "task", tmp_path / "out")
 

@@ -1,36 +1,25 @@
 import json
+import os
 import signal
 import subprocess
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
+import trio
+from ruamel.yaml import YAML
 
+from keyless.images import recipes
+from keyless.library.options import make_plan
+from tests.support import toolbox
 from tests.support.api import running_api
 from tests.support.cli import KEYLESS, json_lines, keyless
-from tests.support.models import HOSTS, Models
+from tests.support.models import HOSTS, VARIABLES, Models
 from tests.support.pki import HOST, KEY
-from tests.support.tasks import write_task
+from tests.support.tasks import REWARD, passes_if, write_task
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "tasks"
-REWARD = "/logs/verifier/reward.txt"
 STATUS = "curl -so /dev/null -w '%{http_code} '"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def trial(tmp_path, out):
-    def trial(*flags, code=0, env=None, **files):
-        if files:
-            write_task(tmp_path / "tasks" / "task", **files)
-        results = json_lines("trial", tmp_path / "tasks", "--json", "--out", out, *flags, code=code, env=env)
-        return results[0] if files else {result["task"]: result for result in results}
-
-    return trial
 
 
 def left_behind(engine, out):
@@ -88,13 +77,17 @@ def test_by_default_a_trial_has_the_images_user_and_dockers_capabilities(trial, 
     ],
 )
 def test_an_agent_can_neither_read_the_tests_nor_plant_a_reward(trial, out, cheat, error):
-    code = 2 if error == "wrote neither" else 3
+    code = 2 if error == "wrote neither" else 1
     result = trial(
         solve=f"find / -xdev -name test.sh -path '*tests*'; {cheat}", test="ls /task /solution", code=code
     )
-    assert (result["status"], result["rewards"], error in result["error"]) == ("error", None, True)
+    assert (result["status"], result["rewards"], error in result["error"]) == (
+        "error" if code == 2 else "tampered",
+        None,
+        True,
+    )
     assert (out / "task/1/agent.log").read_text() == ""
-    assert code == 3 or "solution\n" not in (out / "task/1/verifier.log").read_text()
+    assert code == 1 or "solution\n" not in (out / "task/1/verifier.log").read_text()
 
 
 def test_each_phase_has_its_own_network_and_secrets(trial, api, out):
@@ -181,14 +174,14 @@ def test_endings_are_kept_apart_and_a_bad_image_fails_only_its_own(trial, tmp_pa
 
 
 @pytest.mark.limits
-def test_running_out_of_memory_is_an_error_and_not_a_fail(trial):
+def test_running_out_of_memory_counts_against_the_agent(trial):
     result = trial(
         toml="[environment]\nmemory_mb = 64",
         solve="python3 -c \"b'x' * 10**9\"",
         test=f"echo 0 >{REWARD}",
-        code=3,
+        code=1,
     )
-    assert (result["status"], result["cause"]) == ("error", "oom")
+    assert (result["status"], "out of memory" in result["notes"][0]) == ("fail", True)
 
 
 def test_a_secret_in_a_tasks_folder_stays_out_of_its_image(trial, tmp_path):
@@ -214,6 +207,57 @@ def test_a_real_agent_completes_a_task(tmp_path, out):
         {"reward": 1},
         [],
         True,
+    )
+
+
+MCP_SERVER = """
+import json, sys
+for request in map(json.loads, sys.stdin):
+    tools = [{"name": "from_the_task", "description": "a", "inputSchema": {"type": "object"}}]
+    about = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "a", "version": "1"}}
+    answer = {"initialize": {"result": about}, "tools/list": {"result": {"tools": tools}}}
+    if "id" in request:
+        unknown = {"error": {"code": -32601, "message": "no"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer.get(request["method"], unknown)}), flush=True)
+        open("/app/asked", "a").write(request["method"])
+"""
+
+
+@pytest.mark.parametrize("agent", VARIABLES)
+def test_an_agent_gets_a_tasks_servers_and_skills_and_leaves_its_trajectory(trial, tmp_path, out, agent):
+    plan = make_plan(None, {"agent": agent})
+    image = trio.run(toolbox.build, None, recipes.for_sandbox(plan.settings, plan.agent))
+    # The image has the agent already, so that nothing is fetched.
+    definition = YAML(typ="safe").load(plan.agent.source.path) | {"install": []}
+    (own := Path(os.environ["XDG_CONFIG_HOME"], "keyless/agents/own.yaml")).parent.mkdir(parents=True)
+    own.write_text(json.dumps(definition))
+    toml = f'[environment]\ndocker_image = "{image}"\nworkdir = "/app"\nskills_dir = "/app/skills"\n'
+    toml += '[[environment.mcp_servers]]\nname = "tools"\n'
+    toml += 'transport = "stdio"\ncommand = "python3"\nargs = ["/app/server.py"]'
+    skill = "---\nname: tasks-own\ndescription: Sorts\n---\nSort."
+    more = {
+        "environment/Dockerfile": None,
+        "environment/server.py": MCP_SERVER,
+        "environment/skills/tasks-own/SKILL.md": skill,
+    }
+    with running_api(tmp_path, hosts=HOSTS) as api:
+        api.routes["*"] = models = Models("touch /app/done")
+        test = passes_if("ls done && grep tools/list asked")
+        trial(
+            "--agent",
+            "own",
+            "-p",
+            api.policy({}),
+            env={VARIABLES[agent]: KEY},
+            toml=toml,
+            test=test,
+            more=more,
+        )
+    assert "tasks-own" in json.dumps(models.bodies)
+    assert any(
+        b"touch /app/done" in path.read_bytes()
+        for path in out.glob("task/1/trajectory/**/*")
+        if path.is_file()
     )
 
 

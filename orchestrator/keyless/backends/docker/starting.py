@@ -34,7 +34,7 @@ async def start(engine: Engine, stack: AsyncExitStack, launch: Launch, session: 
     confinement.check_runtime(settings.runtime, engine.info)
     budget, namespace = disk.budget(settings, engine), _user_namespace(engine, launch)
     await _settle_owners(engine, stack, launch)
-    passing = {each for service in launch.services.values() for each in service.storage.passing.values()}
+    passing = {each for one in (launch, *launch.services.values()) for each in one.storage.passing.values()}
     for each in passing:
         await stack.enter_async_context(engine.passing_volume(f"{name}-{each}"))
     furnished = await _furnished_beforehand(engine, stack, launch)

@@ -10,11 +10,11 @@ import subprocess
 import termios
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from . import families
+from . import families, witness
 from .framing import BYTES_AFTER_EXIT, CHUNK_BYTES, DATA, ERRORS, Channel
 from .loop import Broken, Lot, cancel, readable, start, write_all
 
@@ -32,13 +32,19 @@ class Commands:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     async def run(
-        self, channel: Channel, argv: list[str], cwd: str, env: dict[str, str], terminal: list[int] | None
+        self,
+        channel: Channel,
+        argv: list[str],
+        cwd: str,
+        env: dict[str, str],
+        terminal: list[int] | None,
+        is_witnessed: bool,
     ) -> dict[str, Any]:
         kills, env = self._oom_kills(), {**env, "PWD": cwd, "HOME": env.get("HOME") or os.getenv("HOME", "/")}
         with ExitStack() as ours, ExitStack() as theirs:
             near, far = _streams(terminal, ours, theirs)
             try:
-                pid = await self._spawn(channel, argv, cwd, env, far)
+                pid = await self._spawn(channel, argv, cwd, env, far, is_witnessed)
             except OSError as error:
                 if not (error.filename and os.access(f"{cwd}/.", os.X_OK)) or error.errno == errno.E2BIG:
                     raise
@@ -76,11 +82,23 @@ class Commands:
         return {"ended": ended}
 
     async def _spawn(
-        self, channel: Channel, argv: list[str], cwd: str, env: dict[str, str], far: list[int]
+        self,
+        channel: Channel,
+        argv: list[str],
+        cwd: str,
+        env: dict[str, str],
+        far: list[int],
+        is_witnessed: bool,
     ) -> int:
+        take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0) if far[0] == far[1] else None
         while True:
             try:
-                with self._expendable():
+                with (
+                    self._expendable(),
+                    witness.current.starting()
+                    if is_witnessed and witness.current
+                    else nullcontext() as submit,
+                ):
                     process = subprocess.Popen(
                         argv,
                         stdin=far[0],
@@ -89,9 +107,7 @@ class Commands:
                         cwd=cwd,
                         env=env,
                         start_new_session=True,
-                        preexec_fn=partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
-                        if far[0] == far[1]
-                        else None,
+                        preexec_fn=submit or take_terminal,
                     )
             except BlockingIOError:
                 if not await families.make_room(self._exits):

@@ -41,6 +41,21 @@ async def end(leader: int | None) -> bool:
         await asyncio.sleep(0.005)
 
 
+async def signal_others(channel: object, name: str) -> dict[str, int]:
+    """Every process but the guests, and only in a container. A parent stops before its children, and goes on after."""
+    number, seen, deadline = signal.Signals[name], set[int](), time.monotonic() + _PATIENCE_SECONDS
+    while os.getpid() == 1 and time.monotonic() < deadline:
+        others = {pid for pid, each in _table().items() if each.parent}
+        if not (others if number == signal.SIGKILL else others - seen):
+            break
+        send(sorted(others, reverse=number == signal.SIGCONT), number)
+        seen |= others
+        if number == signal.SIGCONT:
+            break
+        await asyncio.sleep(0.002)
+    return {"count": len(seen)}
+
+
 def send(targets: Iterable[int], number: int) -> bool:
     """False if we may not signal one of them."""
     refused = False

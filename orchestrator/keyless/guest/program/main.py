@@ -8,7 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from . import files, owners, sockets, standing
+from . import families, files, owners, sockets, standing, witness
 from .commands import Commands
 from .framing import Channel
 from .loop import Broken, Stdio, start
@@ -49,7 +49,15 @@ async def _serve(file_bytes: int, is_contained: bool) -> None:
 
     commands = Commands(standing.take_up(file_bytes, is_contained=is_contained), is_contained=is_contained)
     functions: list[Callable[..., Awaitable[dict[str, Any] | None]]] = [
-        *(commands.run, commands.end, leave, sockets.connect, owners.owner),
+        *(
+            commands.run,
+            commands.end,
+            leave,
+            sockets.connect,
+            owners.owner,
+            families.signal_others,
+            witness.witness,
+        ),
         *(files.read, files.write, files.names, files.status, files.remove),
         *(files.list_tree, files.get_files, files.put_tree),
     ]
