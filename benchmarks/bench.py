@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import folders, logs, peers, starts, traffic
+from benchmarks import folders, inspection, logs, peers, starts, traffic
 from keyless import Sandbox
 from tests.support.cli import keyless
 
@@ -126,6 +126,22 @@ def crowd(folder, port, rounds):
     ]
 
 
+def models(folder, port, rounds):
+    unread, read = (found := inspection.measure()).values()
+    table(
+        [f"{len(inspection.BODY) / 1e6:.1f} MB", *unread],
+        [[name, *each.values()] for name, each in found.items()],
+    )
+    return [
+        target(
+            "what reading a model request adds, ms",
+            read["request, ms"] - unread["request, ms"],
+            10,
+            at_least=False,
+        )
+    ]
+
+
 def log(folder, port, rounds):
     head = ["", *(f"{size:,} records, s" for size in logs.SIZES), "peak MB"]
     table(head, [[name, *figures] for name, figures in logs.measure(folder).items()])
@@ -133,7 +149,7 @@ def log(folder, port, rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in (rates, times, sharing, crowd, log)}
+    parts = {part.__name__: part for part in (rates, times, sharing, crowd, models, log)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)

@@ -9,6 +9,7 @@ from mitmproxy import connection, http, websocket
 from mitmproxy.addons.savehar import SaveHar
 from mitmproxy.flow import Error
 from mitmproxy.io import FlowWriter
+from mitmproxy.net.http.headers import infer_content_encoding
 
 from keyless_gateway.audit.records import Row
 from keyless_gateway.exports.source import Source, seconds_of
@@ -28,12 +29,15 @@ def write_har(sources: Iterable[Source], file: BinaryIO) -> None:
     file.write(b'{"log": %b, "entries": [' % json.dumps(frame)[:-1].encode())
     for source in sources:
         for flow in _flows(source):
-            try:
-                entry = saver.flow_entry(flow, set())
-            except (TypeError, ValueError, LookupError):  # as for `charset=hex`
-                for message in filter(None, (flow.request, flow.response)):
-                    message.headers["x-keyless-content-type"] = message.headers.pop("content-type", "")
-                entry = saver.flow_entry(flow, set())
+            for message in filter(None, (flow.request, flow.response)):
+                try:
+                    "".encode(infer_content_encoding(message.headers.get("content-type", "")))
+                except (
+                    LookupError,
+                    ValueError,
+                ):  # as for `charset=hex`, on which a HAR's writer and readers fail
+                    message.headers["x-keyless-content-type"] = message.headers.pop("content-type")
+            entry = saver.flow_entry(flow, set())
             entry["comment"] = flow.comment
             entry["request"]["bodySize"], entry["response"]["bodySize"] = flow.metadata["sizes"]
             file.write(b"%b\n%b" % (separator, json.dumps(entry).encode()))

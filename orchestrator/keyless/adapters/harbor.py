@@ -37,9 +37,15 @@ class Keyless(BaseEnvironment):
     def __init__(self, *args: Any, policy: str | None = None, pass_env: str = "", **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
         self._plan = make_plan(policy, options, "--ek {}")
-        self._keys = Keys(self._plan, pass_env.replace(",", " ").split())
         self._box: PlannedSandbox | None = None
         super().__init__(*args, **kwargs)
+        task_file = next(
+            filter(Path.is_file, (each / "task.toml" for each in self.environment_dir.resolve().parents)),
+            None,
+        )
+        self._keys = Keys(
+            self._plan, pass_env.replace(",", " ").split(), task_file.read_text() if task_file else ""
+        )
         if self._host_mounts or self.extra_docker_compose_paths:
             raise UsageError(
                 "keyless takes no mounts and no extra Compose files from Harbor: put those in the task"
@@ -72,6 +78,7 @@ class Keyless(BaseEnvironment):
         )
 
     async def start(self, force_build: bool) -> None:
+        self._keys.take_from(self._startup_env())
         env = self._keys.as_templates(self._startup_env())
         name = (
             "keyless-verifier-{}.jsonl".format(self.session_id.rpartition("__")[2])
@@ -190,7 +197,7 @@ class Keyless(BaseEnvironment):
         user: str | None,
     ) -> ExecResult:
         assert self._box
-        if self._keys.take_from(env, self._exec_env_overlays.get()):
+        if self._keys.take_from(env):
             await _on_our_loop(
                 self._stage.sandbox.set_policy, self._policy(self.network_policy, with_all=True), None
             )
@@ -198,7 +205,7 @@ class Keyless(BaseEnvironment):
         await self._offer_keys_in(os.fsencode("\n".join([script, *env.values()])))
         redact = self._stage.sandbox.session.redactor.text
         script, env = redact(script), {name: redact(text) for name, text in env.items()}
-        self._keys.refuse_others(script, env)
+        self._keys.refuse_others(script, env, list(self._stage.sandbox.session.placeholders.values()))
         done = await self._box.exec(
             in_shell(script),
             timeout=timeout or None,

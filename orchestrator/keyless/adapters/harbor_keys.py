@@ -1,8 +1,10 @@
 """Which of the values that Harbor hands to its agents are keys, and where each may go."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from urllib.parse import urlsplit
 
 from harbor.agents.agent_auth_resolution import PROVIDERS
@@ -26,12 +28,14 @@ _PROVIDER_OF = {
     "CODEX_API_KEY": "openai",
 }
 _SHORTEST_KEY = 12
+_PATH_OR_WORDS = re.compile(r"(/[\w.-]{1,24})+/?|[a-z_-]+|[A-Z][a-z]+( [A-Z][a-z]+)+")
 
 
 class Keys:
     """Each provider's key is known from the start, so that it gets in by no way. It is offered once Harbor passes it."""
 
-    def __init__(self, plan: Plan, passed: Collection[str]) -> None:
+    def __init__(self, plan: Plan, passed: Collection[str], task_file: str) -> None:
+        self._task_file = task_file  # what it spells out is no secret of the user's
         self.values = dict(os.environ)
         self._own, self._passed = plan.policy.secrets, passed
         self._secrets: dict[str, Secret] = {}
@@ -39,14 +43,22 @@ class Keys:
         for name in _PROVIDER_OF.keys() & os.environ.keys() - {*self._own, *passed}:
             self._add(name, name, os.environ)
 
-    def take_from(self, env: Mapping[str, str], overlays: Sequence[Mapping[str, str]]) -> bool:
-        """Those that came by `--ae`. Whether there were any."""
-        count, known = len(self._secrets), set(self.values.values())
-        for overlay in overlays:
-            for name in _PROVIDER_OF.keys() & overlay.keys() - {*self._passed}:
-                if overlay[name] not in known:
-                    self._add(name, f"HARBOR_KEY_{len(self.values)}", {**os.environ, **overlay})
+    def take_from(self, env: Mapping[str, str]) -> bool:
+        """Those that came by Harbor's options. Whether there were any."""
+        count, known = len(self._secrets), {self.values.get(name) for name in (*self._secrets, *self._own)}
+        for name in _PROVIDER_OF.keys() & env.keys() - {*self._passed}:
+            if env[name] not in known and env[name] not in self._task_file:
+                # A task's own base URL must not lead the user's key anywhere.
+                users = {
+                    key: text
+                    for key, text in env.items()
+                    if key == name or not self._may_be_the_tasks(key, text)
+                }
+                self._add(name, f"HARBOR_KEY_{len(self.values)}", {**os.environ, **users})
         return len(self._secrets) > count
+
+    def _may_be_the_tasks(self, name: str, text: str) -> bool:
+        return name in self._task_file or text in self._task_file or "\\" in self._task_file
 
     def offer(self, names: Iterable[str]) -> bool:
         """Whether any is new."""
@@ -76,15 +88,33 @@ class Keys:
         )
         return env
 
-    def refuse_others(self, script: str, env: Mapping[str, str]) -> None:
+    def refuse_others(self, script: str, env: Mapping[str, str], placeholders: Collection[str] = ()) -> None:
         """What is left once the known ones have become placeholders."""
         text = "\n".join([script, *env.values()])
-        for name, value in os.environ.items():
-            if is_sensitive_env_key(name) and name not in self._passed and _is_a_key(value) and value in text:
-                raise UsageError(
-                    f"Harbor would hand {name} to the sandbox, and keyless does not know its hosts. "
-                    f"Bind it with --ek secret={name}=HOST, or if it is no secret, pass --ek pass_env={name}"
-                )
+        of_the_shell = (
+            name
+            for name, value in os.environ.items()
+            if (is_sensitive_env_key(name) and _is_a_key(value) and value in text)
+            or (
+                value
+                and value in env.values()
+                and re.search(rf"\$\{{{re.escape(name)}[:}}]", self._task_file)
+            )
+        )
+        given = (
+            name
+            for name, value in env.items()
+            if is_sensitive_env_key(name)
+            and _is_a_key(value)
+            and not (value in self._task_file or "${" in value)
+            and not any(each in value for each in placeholders)
+            and not any(os.environ.get(each) == value for each in self._passed)
+        )
+        for name in (each for each in chain(of_the_shell, given) if each not in self._passed):
+            raise UsageError(
+                f"Harbor would hand {name} to the sandbox, and keyless does not know its hosts. "
+                f"Export it and bind it with --ek secret={name}=HOST, or if it is no secret, pass --ek pass_env={name}"
+            )
 
     def _add(self, variable: str, name: str, env: Mapping[str, str]) -> None:
         access, value = PROVIDERS[provider := _PROVIDER_OF[variable]], env[variable]
@@ -108,4 +138,4 @@ class Keys:
 
 
 def _is_a_key(value: str) -> bool:
-    return len(value) >= _SHORTEST_KEY and not (value.startswith("/") and os.access(value, os.F_OK))
+    return len(value) >= _SHORTEST_KEY and not _PATH_OR_WORDS.fullmatch(value)

@@ -70,7 +70,9 @@ class KeylessEnvironment(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         plan = await anyio.to_thread.run_sync(plan_of, config, metadata)
         if not names_an_image(plan):
-            _say_once(f"{task_name} has no Dockerfile or Compose file, so it runs in keyless's default image")
+            _say_once(
+                f"{task_name} runs in keyless's default image, as its sandbox names no Dockerfile or Compose file"
+            )
         if plan.main and not isinstance(config, KeylessConfig):
             policy = (
                 f"the policy {plan.policy.path}" if plan.policy.path else f"no {POLICY}, and so no network"

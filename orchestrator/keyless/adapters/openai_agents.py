@@ -124,21 +124,20 @@ class KeylessSession(BaseSandboxSession):
         root = self.state.manifest.root
         done = await self._started().exec(
             ["tar", *workspace_tar_exclude_args(self), "-C", root, "-cf", "-", "."],
-            max_output=4 * MAX_FILE_BYTES,
+            max_output=MAX_FILE_BYTES,
         )
         if done.exit_code > 1 or done.truncated:
-            why = "it is over 1 GiB" if done.truncated else done.stderr.decode(errors="replace")
+            why = "it is over 256 MiB" if done.truncated else done.stderr.decode(errors="replace")
             raise errors.WorkspaceArchiveReadError(path=Path(root), context={"reason": why})
         return io.BytesIO(done.stdout)
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
+        """By a file, so that real values in it become placeholders."""
         validate_tar_bytes(archive := data.read())
-        root = self.state.manifest.root
-        if (
-            done := await self._started().exec(
-                ["tar", "-C", root, "--no-same-owner", "-xf", "-"], input=archive
-            )
-        ).exit_code:
+        root, file = self.state.manifest.root, f"/tmp/{uuid.uuid4()}.tar"
+        await self._started().write_file(file, archive)
+        script = 'tar -C "$0" --no-same-owner -xf - <"$1" && rm "$1"'
+        if (done := await self._started().exec(["sh", "-c", script, root, file])).exit_code:
             raise errors.WorkspaceArchiveWriteError(
                 path=Path(root), context={"reason": done.stderr.decode(errors="replace")}
             )

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from keyless.advice.overview import overview
+from keyless.cli import flags
 from keyless.cli.console import NO, Command, JsonFlag, group
 from keyless.cli.reading import Logs, open_run
 from keyless.cli.table import print_columns, print_csv, print_summary, print_table
@@ -56,50 +58,48 @@ Run = Annotated[
     str | None,
     typer.Argument(metavar="[FILE|RUN]", help="Default: the last run.", autocompletion=_complete_run),
 ]
-Denied = Annotated[bool, typer.Option("--denied", help="Only refusals.")]
-Hosts = Annotated[list[str] | None, typer.Option("--host", metavar="HOST", help="Only this host or pattern.")]
-Secrets = Annotated[
-    list[str] | None, typer.Option("--secret", metavar="NAME", help="Only what carried this secret.")
-]
-Since = Annotated[
-    str | None, typer.Option("--since", metavar="T", help="Such as 15m, or a date and time (UTC).")
-]
-Until = Annotated[str | None, typer.Option("--until", metavar="T", help="Only what came before that.")]
-Programs = Annotated[
-    list[str] | None, typer.Option("--program", metavar="NAME", help="Only what claims to be this program.")
-]
-Search = Annotated[
-    str | None, typer.Option("--search", metavar="WORDS", help="Only rows that have each of these.")
-]
-Every = Annotated[bool, typer.Option("--all", help="Every run, or every start of the sandbox that is named.")]
 Key = Annotated[
     Path | None, typer.Option("--key", metavar="FILE", help="The public key. Default: this machine's.")
 ]
+_many = partial(flags.option, list[str] | None, "Filters")
+_one = partial(flags.option, str | None, "Filters")
+_reading = flags.with_options(
+    table={
+        "every": flags.option(
+            bool | None, "Filters", "Every run, or every start of the sandbox that is named.", None, "--all"
+        ),
+        "denied": flags.option(bool | None, "Filters", "Only refusals.", None, "--denied"),
+        "host": _many("Only this host or pattern.", "HOST", "--host"),
+        "secret": _many("Only what carried this secret.", "NAME"),
+        "program": _many("Only what claims to be this program.", "NAME"),
+        "search": _one("Only rows that have each of these.", "WORDS"),
+        "since": _one("Such as 15m, or a date and time (UTC).", "T"),
+        "until": _one("Only what came before that.", "T"),
+        "key": Key,
+    }
+)
+
+
+def _chosen(
+    run: str | None, every: bool | None, key: Path | None, denied: bool | None, **filters: Any
+) -> tuple[Filter, Logs]:
+    return Filter.parse("deny" if denied else "", **filters), Logs(run, bool(every), key)
 
 
 @app.command(cls=Command)
+@_reading
 def show(
     run: Run = None,
-    every: Every = False,
     as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV that is safe in a spreadsheet.")] = False,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the run ends.")] = False,
-    denied: Denied = False,
-    host: Hosts = None,
-    secret: Secrets = None,
-    program: Programs = None,
-    search: Search = None,
-    since: Since = None,
-    until: Until = None,
-    key: Key = None,
+    **options: Any,
 ) -> None:
     """Show a run's requests. This is the default."""
+    every = bool(options["every"])
     if (as_json and as_csv) or (every and follow):
         raise UsageError(f"choose one of {'--all and --follow' if every and follow else '--json and --csv'}")
-    wanted, logs = (
-        Filter.parse("deny" * denied, host, secret, program, search, since, until),
-        Logs(run, every, key),
-    )
+    wanted, logs = _chosen(run, **options)
     rows = (
         {**row, "run": reader.path.stem} if every else row
         for reader in logs
@@ -116,24 +116,14 @@ def show(
 
 
 @app.command(cls=Command)
+@_reading
 def summary(
     run: Run = None,
-    every: Every = False,
     as_json: JsonFlag = False,
-    denied: Denied = False,
-    host: Hosts = None,
-    secret: Secrets = None,
-    program: Programs = None,
-    search: Search = None,
-    since: Since = None,
-    until: Until = None,
-    key: Key = None,
+    **options: Any,
 ) -> None:
     """Show what to look at first, then totals, costs, pushes, tool calls, answers, commands and changed files."""
-    wanted, logs = (
-        Filter.parse("deny" * denied, host, secret, program, search, since, until),
-        Logs(run, every, key),
-    )
+    wanted, logs = _chosen(run, **options)
     found, readers = Summary(), []
     for reader in logs:
         readers += [reader] * (wanted == Filter())
@@ -160,6 +150,7 @@ def summary(
 
 
 @app.command(cls=Command)
+@_reading
 def export(
     form: Annotated[
         str, typer.Option("--format", metavar="har|mitmproxy|ocsf", help="For browsers, mitmweb or a SIEM.")
@@ -168,23 +159,12 @@ def export(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="A new, private file.")
     ] = None,
-    every: Every = False,
-    denied: Denied = False,
-    host: Hosts = None,
-    secret: Secrets = None,
-    program: Programs = None,
-    search: Search = None,
-    since: Since = None,
-    until: Until = None,
-    key: Key = None,
+    **options: Any,
 ) -> None:
     """Write a log in another tool's format. Headers and bodies are there if the run had --capture."""
     from keyless.cli.exporting import export_logs
 
-    wanted, logs = (
-        Filter.parse("deny" * denied, host, secret, program, search, since, until),
-        Logs(run, every, key),
-    )
+    wanted, logs = _chosen(run, **options)
     export_logs(logs, wanted, form.strip().lower(), output)
     logs.conclude()
 

@@ -192,7 +192,7 @@ def learn(
 
 
 @app.command(cls=Command)
-@flags.with_options(flags.RULE_OPTIONS)
+@flags.with_options(table=flags.RULE_OPTIONS)
 def allow(file: File, host: Annotated[str, typer.Argument(metavar="HOST")], **options: Any) -> None:
     """Add a rule, keeping comments and layout. Running sandboxes follow at once."""
     for line in add_rule(file, flags.rule_from(host, options)):

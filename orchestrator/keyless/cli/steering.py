@@ -64,7 +64,7 @@ def answer(
     _answer(ask.strip().lower(), choice[0], always or choice[1])
 
 
-@flags.with_options(flags.RULE_OPTIONS)
+@flags.with_options(table=flags.RULE_OPTIONS)
 def allow(
     host: Annotated[str, typer.Argument(metavar="HOST")],
     place: Annotated[

@@ -237,6 +237,8 @@ def _print_plan(batch: "Batch", as_json: bool) -> None:
     for plan in plans:
         lines = [f"{plan['task']}: {plan.get('error') or plan['image']}"]
         lines += [f"  services: {', '.join(plan['services'])}"] if plan.get("services") else []
+        lines += [f"  {note}" for note in plan.get("notes", ())]
+        lines += ["  the verifier has a container of its own"] * plan.get("has_separate_verifier", False)
         for phase in plan.get("phases", ()):
             hosts, secrets = (", ".join(phase[key]) or "none" for key in ("hosts", "secrets"))
             title = " ".join(filter(None, (phase["step"], phase["phase"])))

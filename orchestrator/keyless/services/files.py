@@ -31,7 +31,7 @@ class ProjectFiles:
 
     def find(self, top: Path, folder: Path, text: str) -> Path:
         """`top` is the folder of the file that the user named. Raises ValueError, or OSError."""
-        path, wider = private.real(folder / text), self.plan.main and self.plan.main.within
+        path, wider = private.real(folder / text), self.plan.main.within if self.plan.main else None
         if text.startswith("~") or not any(
             path.is_relative_to(each) for each in (top, *self._shared, *filter(None, [wider]))
         ):

@@ -24,7 +24,8 @@ _POLL_SECONDS = 0.1
 _RESTART_SECONDS = 1
 _SET_UP_SECONDS = 10
 _IDLING = re.compile(r"((/bin/)?(ba)?sh -c )?(sleep infinity|tail -f /dev/null)")
-_IS_SET_UP = b"keyless-is-set-up"
+# The command is not its own output, as an error may quote it.
+_SAY_SET_UP, _IS_SET_UP = "echo keyless-is-'set'-up", b"keyless-is-set-up"
 _OUTPUT_BYTES = 8 * 1024**2
 
 
@@ -94,7 +95,7 @@ class Running:
         if service.is_main and (not words or _IDLING.fullmatch(" ".join(words))):
             if not entrypoint:
                 return await self.last_words(_IS_SET_UP)
-            words = (*IDLE[:-1], f"echo {_IS_SET_UP.decode()}; {IDLE[-1]}") if words else ()
+            words = (*IDLE[:-1], f"{_SAY_SET_UP}; {IDLE[-1]}") if words else ()
         if not (argv := [*entrypoint, *words]):
             raise UsageError(f"the service {service.name} has nothing to run: give it a `command`")
         background.start(self._keep_running, argv, warn)

@@ -90,6 +90,8 @@ class Batch:
                 "attempts": self.attempts,
                 "image": image,
                 "services": services,
+                "notes": task.notes,
+                "has_separate_verifier": any(step.verifier_environment for step in task.steps),
                 "phases": described,
             }
 
@@ -139,10 +141,7 @@ class Batch:
         elif isinstance(images, BuildError):
             result.cause, result.error = "image", str(images)
         else:
-            result.notes += [
-                f"task.toml: {key} is not known, and has no effect"
-                for key in sorted(task.config.unknown_keys())
-            ]
+            result.notes += task.notes
             with self.progress.activity(f"{result.task} #{result.attempt}", announced=False) as shown:
                 await Trial(self.rules, task, images, folder, result, shown, self.progress).run()
         self.output.save(result)

@@ -193,7 +193,7 @@ type Artifacts = list[
 
 
 def _step_name(text: str) -> str:
-    if not text.strip(". ") or not text.isprintable() or re.search(r"[/\\]", text):
+    if not text.strip(". ") or not text.isprintable() or re.search(r"[/\\]|^(\.git|__pycache__)$", text):
         raise ValueError(f"{text!r} cannot be the name of a folder under steps/")
     return text
 

@@ -110,6 +110,8 @@ def filled(env: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
             )
         return known.get(match[1], match[2])
 
+    for name in (name for name, text in env.items() if "\0" in name + text or "=" in name):
+        raise TaskError(f"the variable {name!r} has a NUL character, or `=` in its name")
     return {name: _VARIABLE.sub(value_of, text) for name, text in env.items()}
 
 

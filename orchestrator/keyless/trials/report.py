@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from keyless.trials import rewards
 from keyless.trials.results import STATUSES, Output, Result
 
 _Z = 1.96
@@ -20,7 +21,10 @@ def reports(folders: Sequence[Path]) -> list[dict[str, Any]]:
         passes = defaultdict[str, list[bool]](list)
         for each in results:
             if each.status != "error":
-                passes[each.task].append(each.status == "pass")
+                passes[each.task].append(
+                    each.status == "pass"
+                    or (each.status == "timeout" and rewards.passes(each.rewards or {"reward": 0}))
+                )
         rates = {task: statistics.mean(each) for task, each in passes.items()}
         differences = [rate - first[task] for task, rate in rates.items() if task in first]
         first = first if found else rates
@@ -41,7 +45,7 @@ def reports(folders: Sequence[Path]) -> list[dict[str, Any]]:
                     if 0 < k <= most
                 },
                 "difference": _difference(differences) if differences else None,
-                **_usage(results),
+                **_usage([*results, *Output(folder).failed_tries()]),
             }
         )
     return found

@@ -4,7 +4,8 @@ import json
 import shutil
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -114,6 +115,13 @@ class Output:
             raise UsageError(f"{self.folder} holds no results: name a folder that was given to --out")
         return found
 
+    def failed_tries(self) -> Iterator[Result]:
+        for parent, folders, files in (self.folder / _ERRORS).walk():
+            if "error.json" in files:
+                folders.clear()
+                with suppress(OSError, ValidationError):
+                    yield Result.model_validate_json((parent / "error.json").read_bytes())
+
     def begin(self, result: Result) -> Path:
         """A try that ended in an error is kept, with its log."""
         if ((place := self.place(result)) / _RESULT).exists():
@@ -128,14 +136,18 @@ class Output:
         write_whole(self.place(result) / _RESULT, json.dumps(result.model_dump(), indent=1).encode())
 
     def summarise(self, results: Sequence[Result], planned: int) -> str:
-        """Returns its last line."""
+        """Of all in the folder, as a run may name only some. Returns its last line."""
+        left = planned - len(results)
+        results = list(
+            {(each.task, each.attempt): each for each in (*self.read(may_be_empty=True), *results)}.values()
+        )
         counts = Counter(result.status for result in results)
         totals = ", ".join(f"{counts[status]} {status}" for status in STATUSES)  # type: ignore[index]
-        totals += f", {planned - len(results)} not run" * (len(results) < planned)
+        totals += f", {left} not run" * (left > 0)
         scored = [each.rewards or {"reward": 0} for each in results if each.status != "error"]
         if scores := [each["reward"] for each in scored if "reward" in each]:
             totals += f"; mean reward {sum(scores) / len(scores):.3g} over {len(scores)}"
-        if cost := sum(each.cost_usd or 0 for each in results):
+        if cost := sum(each.cost_usd or 0 for each in (*results, *self.failed_tries())):
             totals += f"; {dollars(cost)}"
         lines = [
             line

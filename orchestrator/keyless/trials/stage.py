@@ -26,9 +26,9 @@ from keyless.workspaces.unpacking import Unpacker
 LOG_BYTES = 64 * 1024**2
 # A script with no #! line is bash's, where there is one.
 _SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$@"'
-_VERIFIERS_HOME = "/verifier-home"
+_VERIFIERS_HOME, _USER_SITE = "/verifier-home", "/.local/lib"
 _HOMES_ENTRIES = """home=${1:-$HOME}
-    for path in "$home"/.[!.]* "$home"/*; do [ "$home" = / ] || [ ! -e "$path" ] || echo "$path"; done"""
+    for path in "$home"/.[!.]* "$home"/* "$home/.local/lib"; do [ "$home" = / ] || [ ! -e "$path" ] || echo "$path"; done"""
 # Those into which this user could put no program.
 _CLOSED_FOLDERS = """for folder; do
     case $folder in /*) ;; *) continue; esac
@@ -50,6 +50,8 @@ class Stage:
         self.workdir = sandbox.workdir
         self._hardened = hardened
         self._private = private
+        self.unseen: list[str] = []  # what was added to a home folder, and the verifier's lacks
+        self._given: list[str] = []  # those of our folders that the image has
         self._homes: dict[str, list[str]] = {}  # what each user's had at first
         self._path = sandbox.image.env.get("PATH", USUAL_PATH)  # the verifier's
 
@@ -86,6 +88,8 @@ class Stage:
     async def run_hook(self, hook: Hook, env: Mapping[str, str], log: Path) -> None:
         service = None if hook.service == MAIN else hook.service
         user = (None if hook.user is None else str(hook.user)) if service else self.user(hook.user)
+        if self._hardened and user and not service:
+            env = {**await self.verifiers_variables(user), **env}
         if code := (
             await self.run(in_shell(hook.command), user, env, hook.timeout_sec, log, service=service)
         ).code:
@@ -105,16 +109,35 @@ class Stage:
                 "NPM_CONFIG_PREFIX": f"{_VERIFIERS_HOME}/.local",
                 "PATH": self._path,
             }
-        if links := self._homes.get(user):
+        if user not in self._homes:
+            return {"HOME": _VERIFIERS_HOME}
+        before, now = self._homes[user], await self._entries_of_home(user)
+        self.unseen = [each for each in now if each not in before and not each.endswith(_USER_SITE)]
+        is_planted = any(each.endswith(_USER_SITE) and each not in before for each in now)
+        if links := [each for each in before if not each.endswith(_USER_SITE)]:
             await self._output_of(user, 'cd "$1"; shift; ln -s "$@" .', _VERIFIERS_HOME, *links)
-        return {"HOME": _VERIFIERS_HOME}
+        return {"HOME": _VERIFIERS_HOME, **({"PYTHONNOUSERSITE": "1"} if is_planted else {})}
 
     async def note_home(self, user: str) -> None:
         """Before the agent can add to it."""
-        home = self.sandbox.image.env.get("HOME", "")
         if self.sandbox.image.name and not self._hardened and user not in self._homes:
             with suppress(ExecError):  # a step may make that user
-                self._homes[user] = (await self._output_of(user, _HOMES_ENTRIES, home)).splitlines()
+                self._homes[user] = await self._entries_of_home(user)
+
+    def could_run(self, user: str) -> bool:
+        """Whether a command of that user's ran before the agent did."""
+        return self._hardened or user in self._homes
+
+    async def clear(self, folder: str) -> bool:
+        """False if it is the image's own, and so stays."""
+        if folder not in self._given:
+            await self.as_root('rm -rf "$1"', folder)
+        return folder not in self._given
+
+    async def _entries_of_home(self, user: str) -> list[str]:
+        return (
+            await self._output_of(user, _HOMES_ENTRIES, self.sandbox.image.env.get("HOME", ""))
+        ).splitlines()
 
     async def _output_of(self, user: str, script: str, *arguments: str) -> str:
         output = Capture(100_000, keep_end=True)
@@ -133,6 +156,8 @@ class Stage:
         logs = "mkdir -p /logs/agent /logs/verifier /logs/artifacts; chmod 777 /logs/agent /logs/verifier /logs/artifacts"
         # Podman's / has no write bit, which stops a root without capabilities.
         await self.as_root(f'[ -w / ] || chmod u+w /; {logs}; mkdir -p "$1"', self.workdir)
+        if self.sandbox.image.name:
+            self._given = (await self._output_of("0", "ls -d /tests /task 2>/dev/null || :")).split()
         if environment.is_uploaded:
             await (
                 self.upload(environment.folder, self.workdir, writable=True)
@@ -162,12 +187,14 @@ class Stage:
         await guest.put_tree(target, packer.pack(source.resolve(), ""))
 
     async def put(self, source: Path, folder: str, name: str = "") -> None:
-        """With its own modes, as root. With no name, a folder's content."""
+        """With its own modes. With no name, a folder's content."""
         packer = Packer(self.sandbox.session.redactor, self._private)
-        await (await self.sandbox.guest_of("0")).put_tree(folder, packer.pack(source.resolve(), name))
+        await self.sandbox.container.guest.put_tree(folder, packer.pack(source.resolve(), name))
 
-    async def put_artifacts(self, artifacts: Sequence[Artifact], folder: Path, workdir: str) -> None:
-        """Each goes where it was collected from."""
+    async def put_artifacts(
+        self, artifacts: Sequence[Artifact], folder: Path, workdir: str, user: str
+    ) -> None:
+        """Each goes where it was collected from, and is that user's."""
         places = {
             _collected_at(each, folder, workdir): posixpath.join(workdir, each.source) for each in artifacts
         }
@@ -177,8 +204,12 @@ class Stage:
             if path.exists() and not any(
                 each.is_symlink() for each in (path, *path.parents) if each.is_relative_to(folder)
             ):
-                await self.as_root('rm -rf "$1" 2>/dev/null || :', source := source.rstrip("/"))
-                await self.put(path, *posixpath.split(source))
+                parent, name = posixpath.split(source := source.rstrip("/"))
+                opening = 'mkdir -p "$2"; chmod 777 "$2"; ' * self._hardened  # root has no capability there
+                await self.as_root(f'({opening}rm -rf "$1") 2>/dev/null || :', source, parent)
+                await self.put(path, parent, name)
+                if not self._hardened:
+                    await self.as_root('chown -hR "$1" "$2"', user, source)
 
     async def fetch(
         self, source: str, folder: Path, name: str | None = None, service: str | None = None
@@ -204,6 +235,7 @@ class Stage:
         # What was collected earlier may hold links. None leads out, but none is followed either.
         if any(path.is_symlink() or path.is_file() for path in target.parents if path.is_relative_to(folder)):
             return self.notes.append(f"{source} was not collected: a file stands in the way of {target}")
+        _remove(target)  # or the agent could put its own there, by /logs/artifacts
         await self.download(source, target.parent, target.name, artifact.service)
         for path in (
             sorted(target.rglob("*"), reverse=True) if artifact.exclude and not target.is_symlink() else ()
@@ -213,8 +245,7 @@ class Stage:
                 for pattern in artifact.exclude
                 for text in (path.name, str(path.relative_to(target)))
             ):
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                _remove(path)
 
     async def wait_until_healthy(
         self, check: Healthcheck, user: str, env: Mapping[str, str], log: Path
@@ -226,6 +257,11 @@ class Stage:
             if failures >= max(check.retries, 1):
                 raise SetupError(f"the health check `{check.command}` failed {failures} times: see setup.log")
             await trio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def _collected_at(artifact: Artifact, folder: Path, workdir: str) -> Path:

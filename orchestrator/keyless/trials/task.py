@@ -47,6 +47,16 @@ class Task:
     ignored: Sequence[Path]
 
     @property
+    def notes(self) -> list[str]:
+        notes = [
+            f"task.toml: {key} is not known, and has no effect" for key in sorted(self.config.unknown_keys())
+        ]
+        others = (path.name for path in self.environment.folder.glob("*compose.y*ml") if path.name != COMPOSE)
+        return notes + [
+            f"environment/{name} is only data: the one Compose file is {COMPOSE}" for name in others
+        ]
+
+    @property
     def environments(self) -> list[Environment]:
         return list(
             dict.fromkeys(

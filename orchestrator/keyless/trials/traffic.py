@@ -31,8 +31,10 @@ class Traffic:
         """`output` is the end of the agent's. A 400 is its own fault if its prompt grew too long."""
         if not (row := self._last_call) or not ((status := row["status"] or 0) >= 400 or row.get("failure")):
             return None
-        is_theirs = row.get("failure") or status >= 500 or status in _NOT_THE_AGENTS_FAULT
-        if is_theirs or not self._was_answered or _ABOUT_MONEY.search(output):
+        is_theirs = (
+            row.get("failure") or status >= 500 or (status in _NOT_THE_AGENTS_FAULT and row["secrets"])
+        )
+        if is_theirs or not self._was_answered or (status == 400 and _ABOUT_MONEY.search(output)):
             return f"the agent's last request to {row['host']} failed ({row.get('error') or status}): see agent.log"
         return None
 

@@ -13,7 +13,7 @@ import trio
 from keyless.host.progress import Activity, Progress
 from keyless.sandbox.opening import open_sandbox
 from keyless.spec.command import Exit
-from keyless.spec.errors import SandboxLost, SetupError, TaskError
+from keyless.spec.errors import ExecError, SandboxLost, SetupError, TaskError
 from keyless.spec.furniture import HOME
 from keyless.spec.plan import Plan
 from keyless.spec.recipe import Recipe
@@ -57,6 +57,10 @@ class Rules:
         )
 
 
+class _Wrecked(KeylessError):
+    """The agent left its container unfit to be verified."""
+
+
 class _OutOfMemory(KeylessError):
     pass
 
@@ -98,13 +102,22 @@ class Trial:
                 if isinstance(error, TaskError)
                 else "sandbox"
             )
-            if self._is_acting and isinstance(error, SandboxLost) and "disk" in str(error):
+            if isinstance(error, _Wrecked) or (
+                self._is_acting and isinstance(error, SandboxLost) and "disk" in str(error)
+            ):
                 result.status, result.cause = "fail", None
+        if result.rewards and (result.status == "timeout" or not self._steps[-1]["rewards"]):
+            self._count_unfinished_steps()
         result.seconds = round(time.monotonic() - started, 1)
         result.steps = self._steps if self.task.config.steps else []
         await trio.to_thread.run_sync(self._weigh_traffic, phases)
         if result.status in ("error", "tampered"):
             result.rewards = None
+
+    def _count_unfinished_steps(self) -> None:
+        earned = [each["rewards"] for each in self._steps if each["rewards"]]
+        earned += [{}] * (len(self.task.steps) - len(earned))
+        self.result.rewards = rewards.combined(earned, self.task.config.multi_step_reward_strategy) or None
 
     @asynccontextmanager
     async def _opened(self, phases: Phases, step: Step, audit: Path) -> AsyncIterator[Stage]:
@@ -150,7 +163,7 @@ class Trial:
                 return
             if acted.outcome == "timeout":
                 timed_out = f"the agent was ended after {self._scaled(step.agent.timeout_sec):g} s"
-            earned = record["rewards"] = self._rewards(folder, verified)
+            earned = record["rewards"] = self._rewards(step, folder, verified)
             result.rewards = rewards.combined(
                 [each["rewards"] for each in self._steps], config.multi_step_reward_strategy
             )
@@ -170,8 +183,15 @@ class Trial:
             else "fail"
         )
         result.error = timed_out
+        for name, service in stage.sandbox.services.items():
+            if service.code and not service.service.is_main:
+                result.notes.append(f"the service {name} exited with {service.code}: see {service.log}")
+        if result.status == "fail" and stage.unseen:
+            result.notes.append(
+                f"the verifier has a home of its own, so ~ did not lead it to {', '.join(stage.unseen[:3])}"
+            )
 
-    def _rewards(self, folder: Path, verified: Exit) -> rewards.Rewards:
+    def _rewards(self, step: Step, folder: Path, verified: Exit) -> rewards.Rewards:
         if verified.oom_kills:
             self.result.notes.append("a process ran out of memory while the verifier ran")
         try:
@@ -179,6 +199,8 @@ class Trial:
         except TaskError:
             if not verified.oom_kills:
                 raise
+        if not step.verifier_environment:  # it may well have run the agent's code
+            return {"reward": 0}
         raise _OutOfMemory("the verifier ran out of memory: raise the task's memory_mb, or pass --memory")
 
     async def _set_up(self, stage: Stage, phases: Phases, step: Step, folder: Path) -> None:
@@ -188,7 +210,8 @@ class Trial:
         await stage.sandbox.set_policy(phases.policy(SETUP, step), SETUP)
         user, log = stage.user(step.agent.user), folder / "setup.log"
         if len(self._steps) > 1:
-            await stage.as_root("rm -rf /tests /task")
+            for name in ("/tests", "/task"):
+                await stage.clear(name)
             for name in ("agent", "verifier", "artifacts"):
                 await stage.renew(f"/logs/{name}")
         if (files := step.folder / "workdir").is_dir():
@@ -212,7 +235,8 @@ class Trial:
             await stage.upload(step.solution, "/solution", self.task.ignored)
             env = {"DEBIAN_FRONTEND": "noninteractive", **self._env(stage, self.task.config.solution.env)}
             ending = await stage.run(in_shell("/solution/solve.sh"), user, env, timeout, log)
-            await stage.as_root("rm -rf /solution")
+            with suppress(SetupError, ExecError):  # it is for the verifier to find the container wrecked
+                await stage.as_root("rm -rf /solution")
         elif agent:
             settings, skills = self.rules.plan.settings, self.task.config.environment.skills_dir
             env = {**self._env(stage), **({"HOME": HOME} if stage.sandbox.image.name else {})}
@@ -242,11 +266,19 @@ class Trial:
     async def _collect(self, stage: Stage, phases: Phases, step: Step, folder: Path) -> None:
         """The services' part comes last, so that a verifier of its own can have it with the agent gone."""
         agent, container = self.rules.plan.agent, stage.sandbox.container
-        if self.rules.hardened or (phases.verifier_has_secrets and not step.verifier_environment):
+        if is_cleared := self.rules.hardened or (
+            phases.verifier_has_secrets and not step.verifier_environment
+        ):
             await container.end_processes()
+            if stage.sandbox.image.entrypoint:
+                self.result.notes.append(
+                    "what the image's ENTRYPOINT started was ended, with the agent's processes"
+                )
         for is_main in (True, False):
             for hook in (each for each in step.verifier.collect if (each.service == MAIN) == is_main):
                 await stage.run_hook(hook, self._env(stage) if is_main else {}, folder / "collect.log")
+            if is_main and is_cleared and step.verifier.collect:
+                await container.end_processes()
             if is_main:
                 await stage.download("/logs/agent", folder / "agent")
                 await stage.download("/logs/artifacts", folder / "artifacts")
@@ -273,11 +305,18 @@ class Trial:
 
         self.shown.update(f"{step.name or ''} verifier")
         if not step.verifier_environment:
-            return await verify_in(stage, phases)
+            try:
+                return await verify_in(stage, phases)
+            except (SetupError, ExecError) as error:
+                if not stage.could_run(stage.user(step.verifier.user)):
+                    raise
+                raise _Wrecked(f"after the agent, {error}") from None
         await stage.sandbox.set_policy(phases.policy(SETUP, step), SETUP)
         phases = replace(phases, environment=step.verifier_environment)
         async with self._opened(phases, step, folder / "verifier-audit.jsonl") as apart:
-            await apart.put_artifacts(step.artifacts, folder / "artifacts", stage.workdir)
+            await apart.put_artifacts(
+                step.artifacts, folder / "artifacts", stage.workdir, apart.user(step.verifier.user)
+            )
             return await verify_in(apart, phases)
 
     def _scaled(self, seconds: float | None) -> float:
@@ -300,12 +339,13 @@ class Trial:
             result.model = result.model or max(models, key=lambda name: models[name].output_tokens)[0]
             result.tokens = {way: used[f"{way}_tokens"] for way in ("input", "output")}
             result.cost_usd = None if used["unpriced"] else used["cost_usd"]
-        names_none = {
-            phase: any(phases.network(phase, step).network_mode is None for step in self.task.steps)
+        names_none = any(
+            phases.network(phase, step).network_mode is None
+            for step in self.task.steps
             for phase in (AGENT, VERIFIER)
-        }
+        )
         if (
-            any(names_none.values())
+            names_none
             and self.rules.default_network != "public"
             and any(reason == "not_allowed" for _, reason in refused)
         ):
@@ -316,7 +356,7 @@ class Trial:
         if result.status in ("pass", "tampered") or rewards.passes(result.rewards or {"reward": 0}):
             return
         # A process that the agent left could get itself refused, so that its failure would not count.
-        is_verifiers_own = names_none[VERIFIER] or not self._verifier_had_company
+        is_verifiers_own = not self._verifier_had_company
         if why := traffic.why_the_model_failed(self._agents_last_words()):
             result.status, result.cause, result.error = "error", "model", why
         elif is_verifiers_own and (why := traffic.why_the_verifier_failed()):

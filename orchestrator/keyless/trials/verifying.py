@@ -55,7 +55,13 @@ class Verification:
         await guest.signal_others("SIGCONT")
         if finding:
             self._check(finding)
-            if _SUDO_IS_BARRED in log.read_bytes():
+            scripts = (
+                path.read_bytes()
+                for tests in self.step.tests
+                for path in tests.glob("*.sh")
+                if path.is_file()
+            )
+            if _SUDO_IS_BARRED in log.read_bytes() and any(b"sudo" in each for each in scripts):
                 raise TaskError(
                     'its verifier cannot use sudo beside the agent\'s processes: give it `user = "root"`'
                 )
@@ -70,15 +76,18 @@ class Verification:
             raise Tampered(f"{_REWARDS} could not be emptied before the verifier")
         if apart and apart.has_tests:
             return
-        await stage.as_root(f"rm -rf {_TESTS} /task")
-        with suppress(FileNotFoundError):
-            await stage.sandbox.container.guest.status(_TESTS)
-            raise Tampered(f"{_TESTS} could not be emptied before the verifier")
+        if await stage.clear(_TESTS):
+            with suppress(FileNotFoundError):
+                await stage.sandbox.container.guest.status(_TESTS)
+                raise Tampered(f"{_TESTS} could not be emptied before the verifier")
         for tests in self.step.tests:
             await stage.upload(tests, _TESTS, self.task.ignored)
-        await stage.upload(
-            self.task.folder, "/task", [*self.task.solutions(), *self.task.ignored, self.task.folder / ".git"]
-        )
+        if await stage.clear("/task"):
+            await stage.upload(
+                self.task.folder,
+                "/task",
+                [*self.task.solutions(), *self.task.ignored, self.task.folder / ".git"],
+            )
 
     async def _call_witness(self, guest: Guest) -> Channel | None:
         channel = guest.open(

@@ -15,7 +15,7 @@ from tests.support import toolbox
 from tests.support.api import running_api
 from tests.support.models import HOSTS, Models
 from tests.support.pki import KEY
-from tests.support.tasks import passes_if, write_features, write_task
+from tests.support.tasks import REWARD, passes_if, write_features, write_task
 
 KEYLESS = "keyless.adapters.harbor:Keyless"
 QUIET = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
@@ -74,6 +74,22 @@ def test_harbors_claude_code_finishes_a_task_with_no_key_inside(tmp_path):
     )
 
 
-def test_a_key_with_no_known_host_stays_out(tmp_path, toolbox_image):
-    write_task(tmp_path / "tasks" / "task", '[verifier]\nenv = {A = "${DEPLOY_TOKEN}"}', base=toolbox_image)
-    assert "--ek secret=DEPLOY_TOKEN=HOST" in harbor(tmp_path, DEPLOY_TOKEN=KEY)["task"]["exception_message"]
+def test_a_key_with_no_known_host_stays_out_and_one_from_an_option_is_brokered(tmp_path, toolbox_image):
+    for name in ("DEPLOY_TOKEN", "DATABASE"):
+        write_task(tmp_path / "tasks" / name, f'[verifier]\nenv = {{A = "${{{name}}}"}}', base=toolbox_image)
+    write_task(
+        tmp_path / "tasks" / "own",
+        solve="env",
+        test=f"env >/logs/verifier/env; echo 1 >{REWARD}",
+        base=toolbox_image,
+    )
+    flags = ["--ae", f"ANTHROPIC_API_KEY={KEY}a", "--ve", f"OPENAI_API_KEY={KEY}b"]
+    results = harbor(tmp_path, *flags, DEPLOY_TOKEN=KEY[::-1], DATABASE="db://a", WORK=f"{KEY}a")
+    assert [
+        f"secret={name}=HOST" in results[name]["exception_message"] for name in ("DEPLOY_TOKEN", "DATABASE")
+    ] == [True] * 2
+    seen = "".join(
+        next(tmp_path.glob(f"jobs/*/own*/{name}")).read_text()
+        for name in ("agent/oracle.txt", "verifier/env")
+    )
+    assert ("ANTHROPIC_API_KEY=" in seen, "OPENAI_API_KEY=" in seen, KEY in seen) == (True, True, False)

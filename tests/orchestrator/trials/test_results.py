@@ -8,9 +8,9 @@ from keyless.trials.report import pass_at
 from tests.support.api import replying
 from tests.support.cli import json_lines, keyless
 from tests.support.pki import HOST
-from tests.support.tasks import REWARD, write_features, write_task
+from tests.support.tasks import REWARD, passes_if, write_features, write_task
 
-CALL = f"""curl https://{HOST}/v1/messages --json '{{"model": "claude-sonnet-4-5"}}'"""
+CALL = f"""curl --http1.1 https://{HOST}/v1/messages --json '{{"model": "claude-sonnet-4-5"}}'"""
 
 
 def test_each_feature_of_the_format_gives_harbors_reward(trial, tmp_path, toolbox_image):
@@ -48,6 +48,43 @@ def test_a_verifier_whose_download_is_refused_says_nothing_of_the_agent(trial):
         "network",
         True,
     )
+
+
+def test_an_images_own_folders_stay_and_an_unfinished_step_counts_for_nothing(trial, tmp_path):
+    dockerfile = "WORKDIR /task\nRUN mkdir /tests && touch /tests/data"
+    write_task(
+        tmp_path / "tasks/own",
+        solve="touch made",
+        test=passes_if("ls made /tests/data"),
+        dockerfile=dockerfile,
+    )
+    more = {"steps/a/instruction.md": "", "steps/b/instruction.md": "", "steps/b/tests/test.sh": "sleep 99"}
+    write_task(
+        tmp_path / "tasks/slow",
+        '[[steps]]\nname = "a"\n[[steps]]\nname = "b"\nverifier = {timeout_sec = 0.2}',
+        more=more,
+    )
+    assert {name: each["rewards"]["reward"] for name, each in trial(code=1).items()} == {
+        "own": 1,
+        "slow": 0.5,
+    }
+
+
+@pytest.mark.parametrize("flags", [[], ["--hardened"]])
+def test_a_separate_verifier_owns_its_artifacts(trial, flags):
+    toml = 'artifacts = ["/app/out", "/tmp/a/b"]\n[verifier]\nenvironment_mode = "separate"'
+    files = {
+        "solve": "mkdir -p out /tmp/a; touch out/made /tmp/a/b",
+        "test": passes_if("ls out/made /tmp/a/b && mkdir out/build"),
+    }
+    assert (
+        trial(*flags, toml=toml, dockerfile="RUN chown daemon /app\nUSER daemon", **files)["status"] == "pass"
+    )
+
+
+def test_an_entry_point_that_fails_is_never_the_agents_failure(trial):
+    result = trial(dockerfile='ENTRYPOINT ["sh", "-c", "echo $*; sleep .2; exit 2"]', code=3)
+    assert (result["status"], "exited with 2" in result["error"]) == ("error", True)
 
 
 def test_a_folder_takes_no_result_that_was_run_another_way(trial, tmp_path, out):

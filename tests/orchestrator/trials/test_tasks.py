@@ -31,6 +31,7 @@ def judge(folder, toml, policy, phase):
         ("[environment]\ngpus = 1", "GPUs"),
         ('[environment]\nos = "Windows"', "Windows"),
         ('[[verifier.collect]]\ncommand = "a"\nservice = "db"', "no service"),
+        ('[[steps]]\nname = "__pycache__"', "name of a folder"),
         ('[[steps]]\nname = "../x"', "name of a folder"),
         ('[agent]\nallowed_hosts = ["a.test"]', "needs network_mode"),
         ('[verifier]\nenv = {A = "${HOME}"}', "--pass-env"),

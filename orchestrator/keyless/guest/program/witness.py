@@ -1,7 +1,7 @@
 """Tells what one command wrote to some folders from what any other process did.
 
-The kernel holds each of the command's writing opens and renames until we have seen it. inotify reports everyone's. So
-a change that the command did not announce is another's, whatever its user.
+The kernel holds each of the command's calls that opens to write, or changes a folder, until we have seen it.
+inotify reports everyone's. So a change that the command did not announce is another's, whatever its user.
 """
 
 import asyncio
@@ -15,22 +15,54 @@ import struct
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .framing import Channel
 
-# The number of seccomp, then for each call: the arguments that are its folder, its path and its flags.
-_RENAME, _CREATE, _IN_A_STRUCT = -1, -2, -3
-_CALLS: dict[str, tuple[int, dict[int, tuple[int | None, int, int]]]] = {
-    "x86_64": (317, {2: (None, 0, 1), 85: (None, 0, _CREATE), 257: (0, 1, 2), 437: (0, 1, _IN_A_STRUCT),
-                     82: (None, 1, _RENAME), 264: (2, 3, _RENAME), 316: (2, 3, _RENAME)}),
-    "aarch64": (277, {56: (0, 1, 2), 437: (0, 1, _IN_A_STRUCT), 38: (2, 3, _RENAME), 276: (2, 3, _RENAME)}),
+_MODIFIED, _CLOSED, _MOVED_OUT, _MOVED_IN, _CREATED, _DELETED, _OVERFLOWED = (
+    0x2,
+    0x8,
+    0x40,
+    0x80,
+    0x100,
+    0x200,
+    0x4000,
+)
+_OF_ENTRIES = _MOVED_OUT | _MOVED_IN | _CREATED | _DELETED
+
+
+class _Path(NamedTuple):
+    """Where a call has one among its arguments, and what it does there."""
+
+    folder: int | None
+    path: int
+    event: int = _CLOSED  # for an open
+    flags: int | None = None
+
+
+_OPEN_AT, _RENAME_AT = [_Path(0, 1, flags=2)], [_Path(0, 1, _MOVED_OUT), _Path(2, 3, _MOVED_IN)]
+_MAKE_AT, _UNLINK_AT = [_Path(0, 1, _CREATED)], [_Path(0, 1, _DELETED)]
+_SYMLINK_AT, _LINK_AT = [_Path(1, 2, _CREATED)], [_Path(2, 3, _CREATED)]
+_OPEN_AT_2 = 437  # its flags are in a struct
+# By architecture: the number of seccomp, and the calls that write.
+_CALLS: dict[str, tuple[int, dict[int, list[_Path]]]] = {
+    "x86_64": (317, {
+        2: [_Path(None, 0, flags=1)], 85: [_Path(None, 0)], 82: [_Path(None, 0, _MOVED_OUT), _Path(None, 1, _MOVED_IN)],
+        **{number: [_Path(None, 0, _CREATED)] for number in (83, 133)},
+        **{number: [_Path(None, 1, _CREATED)] for number in (86, 88)},
+        **{number: [_Path(None, 0, _DELETED)] for number in (84, 87)},
+        257: _OPEN_AT, _OPEN_AT_2: [_Path(0, 1)], 264: _RENAME_AT, 316: _RENAME_AT, 258: _MAKE_AT, 259: _MAKE_AT,
+        263: _UNLINK_AT, 266: _SYMLINK_AT, 265: _LINK_AT,
+    }),
+    "aarch64": (277, {
+        56: _OPEN_AT, _OPEN_AT_2: [_Path(0, 1)], 38: _RENAME_AT, 276: _RENAME_AT, 34: _MAKE_AT, 33: _MAKE_AT,
+        35: _UNLINK_AT, 36: _SYMLINK_AT, 37: _LINK_AT,
+    }),
 }  # fmt: skip
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NOTIFY, _ALLOW = 0x7FC00000, 0x7FFF0000
 _SET_FILTER, _HAS_ACTION, _NEW_LISTENER, _NO_NEW_PRIVILEGES = 1, 2, 8, 38
 _RECEIVE, _SEND, _GO_ON, _WORKING_FOLDER = 0xC0502100, 0xC0182101, 1, -100
-_MODIFIED, _CLOSED, _MOVED_IN, _CREATED, _FOLDER_GONE, _OVERFLOWED = 0x2, 0x8, 0x80, 0x100, 0xC00, 0x4000
 _EVENT = struct.Struct("=iIII")
 _WRITING = os.O_WRONLY | os.O_RDWR
 _REWARD_BYTES = 1024**2
@@ -59,17 +91,24 @@ async def witness(channel: Channel, rewards: str, names: list[str], tests: str) 
 class Witness:
     def __init__(self, rewards: str, names: list[str], tests: str) -> None:
         self._events = _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        self._folder, self._names = rewards, list(map(os.fsencode, names))
+        self._place = _identity(os.path.dirname(rewards)), os.fsencode(os.path.basename(rewards))
+        self._is_remade = False  # the command has made the rewards' folder anew
         self._paths: dict[int, str] = {}
         self._watches: dict[tuple[int, int], int] = {}  # by the folder's identity
+        self._files: dict[
+            int, _Name
+        ] = {}  # each test has a watch too, which sees a write through another link
         self._writers = Counter[_Name]()
-        self._arriving = set[_Name]()
+        self._expected = set[tuple[_Name, int]]()
         self._digests: dict[str, str] = {}
         self._foreign = ""
-        self._rewards = {(self._watch(rewards), name.encode()) for name in names}
-        self._given = {
-            (self._watch(folder), os.fsencode(name)) for folder, _, files in os.walk(tests) for name in files
-        }
-        self._tests = {self._watch(folder) for folder, _, _ in os.walk(tests)}
+        self._rewards = self._watch(rewards)
+        for folder, _, files in os.walk(tests):
+            watch = self._watch(folder)
+            for name in (each for each in files if not os.path.islink(f"{folder}/{each}")):
+                own = _call("inotify_add_watch", self._events, os.fsencode(f"{folder}/{name}"), _MODIFIED)
+                self._files[own] = watch, os.fsencode(name)
         asyncio.get_running_loop().add_reader(self._events, self._read_events)
 
     @contextmanager
@@ -92,7 +131,8 @@ class Witness:
 
     def finding(self) -> dict[str, Any]:
         self._read_events()
-        for name in self._rewards:
+        self._watch_anew()
+        for name in ((self._rewards, each) for each in self._names):
             if self._writers[name]:
                 self._remember(name)
         for identity, watch in self._watches.items():
@@ -105,16 +145,24 @@ class Witness:
         """What the command left running is still answered."""
         asyncio.get_running_loop().remove_reader(self._events)
         os.close(self._events)
-        self._watches = {}
+        self._watches, self._is_remade, self._place = {}, False, ((0, 0), b"")
 
     def _watch(self, folder: str) -> int:
         watch = _call(
-            "inotify_add_watch", self._events, os.fsencode(folder), _MODIFIED | _CLOSED | _MOVED_IN | _CREATED
+            "inotify_add_watch", self._events, os.fsencode(folder), _MODIFIED | _CLOSED | _OF_ENTRIES
         )
         self._paths[watch], self._watches[_identity(folder)] = folder, watch
         return watch
 
-    def _see_call(self, listener: int, calls: dict[int, tuple[int | None, int, int]]) -> None:
+    def _watch_anew(self) -> None:
+        if self._is_remade and os.path.isdir(self._folder):
+            self._read_events()
+            self._watches = {
+                identity: watch for identity, watch in self._watches.items() if watch != self._rewards
+            }
+            self._rewards, self._is_remade = self._watch(self._folder), False
+
+    def _see_call(self, listener: int, calls: dict[int, list[_Path]]) -> None:
         (poll := select.poll()).register(listener, select.POLLIN)
         state = dict(poll.poll(0)).get(listener, 0)
         if state & select.POLLHUP:
@@ -125,41 +173,46 @@ class Witness:
                 number, pid, _, call, _, _, *arguments = struct.unpack(
                     "=QIIiIQ6Q", fcntl.ioctl(listener, _RECEIVE, bytes(80))
                 )
-                name, flags = None, 0
-                with suppress(OSError, OverflowError, ValueError), _as_user_of(pid):
-                    name, flags = self._target(pid, arguments, *calls[call])
-                if name:
+                targets = []
+                with suppress(OSError, OverflowError, ValueError):
+                    self._watch_anew()
+                    with _as_user_of(pid):
+                        targets = [
+                            (name, each.event)
+                            for each in calls[call]
+                            if (name := self._target(pid, call, arguments, each))
+                        ]
+                if targets:
                     self._read_events()
                 fcntl.ioctl(listener, _SEND, struct.pack("=QqiI", number, 0, 0, _GO_ON))
-                if name:
-                    self._arriving.add(name) if flags == _RENAME else self._arriving.discard(name)
-                    self._writers[name] += flags != _RENAME
+                for name, event in targets:
+                    self._expected -= {(name, _MOVED_IN), (name, _CREATED)}  # an earlier call that failed
+                    self._expected.add((name, event))
+                    self._writers[name] += event == _CLOSED
 
-    def _target(
-        self, pid: int, arguments: list[int], folder: int | None, path: int, kind: int
-    ) -> tuple[_Name | None, int]:
-        """The watched name that a call will write, if any."""
+    def _target(self, pid: int, call: int, arguments: list[int], where: _Path) -> _Name | None:
+        """The watched name that a call will change, if any."""
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            text = os.pread(memory.fileno(), 4096, arguments[path]).partition(b"\0")[0]
-            flags = arguments[kind] if kind >= 0 else {_CREATE: os.O_CREAT | os.O_WRONLY}.get(kind, kind)
-            if kind == _IN_A_STRUCT:
+            text = os.pread(memory.fileno(), 4096, arguments[where.path]).partition(b"\0")[0]
+            flags = os.O_CREAT | os.O_WRONLY if where.flags is None else arguments[where.flags]
+            if call == _OPEN_AT_2:
                 flags = int.from_bytes(os.pread(memory.fileno(), 4, arguments[2]), "little")
-        descriptor = _WORKING_FOLDER if folder is None else ctypes.c_int32(arguments[folder]).value
-        whole = os.path.join(
-            f"/proc/{pid}/{'cwd' if descriptor == _WORKING_FOLDER else f'fd/{descriptor}'}".encode(), text
+        descriptor = (
+            _WORKING_FOLDER if where.folder is None else ctypes.c_int32(arguments[where.folder]).value
         )
-        if flags != _RENAME:
-            whole = (
-                os.path.realpath(whole.replace(b"/proc/self/", b"/proc/%d/" % pid))
-                if os.path.islink(whole)
-                else whole
-            )
+        start = "cwd" if descriptor == _WORKING_FOLDER else f"fd/{descriptor}"
+        whole = os.path.join(f"/proc/{pid}/{start}".encode(), text).rstrip(b"/")
+        if where.event == _CLOSED:
+            whole = os.path.realpath(whole) if os.path.islink(whole) else whole
             will_fail = flags & os.O_EXCL if os.path.lexists(whole) else not flags & os.O_CREAT
             if will_fail or not flags & _WRITING:
-                return None, 0
+                return None
+        elif os.path.lexists(whole) == (where.event == _CREATED) and where.event != _MOVED_IN:
+            return None  # it will fail
         parent, name = os.path.split(whole)
+        self._is_remade |= where.event == _CREATED and (_identity(parent), name) == self._place
         watch = self._watches.get(_identity(parent))
-        return None if watch is None else (watch, name), flags
+        return None if watch is None else (watch, name)
 
     def _read_events(self) -> None:
         with suppress(BlockingIOError):
@@ -168,24 +221,28 @@ class Witness:
                 while start < len(data):
                     watch, kind, _, length = _EVENT.unpack_from(data, start)
                     start += _EVENT.size + length
-                    self._see_event((watch, data[start - length : start].rstrip(b"\0")), kind)
+                    self._see_event(
+                        self._files.get(watch) or (watch, data[start - length : start].rstrip(b"\0")), kind
+                    )
 
     def _see_event(self, name: _Name, kind: int) -> None:
         if kind & _OVERFLOWED:
             self._foreign = self._foreign or "more files than could be followed"
-        elif name in self._rewards or (
-            name[0] in self._tests and (name in self._given or not kind & _CREATED)
-        ):
-            if kind & _MOVED_IN:
-                is_own = name in self._arriving
-                self._arriving.discard(name)
-            else:
-                is_own = self._writers[name] > 0 or not name[1]
-                self._writers[name] -= bool(is_own and kind & _CLOSED)
-            if not is_own:
-                self._foreign = self._foreign or self._path_of(name)
-            elif kind & (_MOVED_IN | _CLOSED) and name in self._rewards:
-                self._remember(name)
+        is_reward, event = (
+            self._paths.get(name[0]) == self._folder,
+            kind & (_MODIFIED | _CLOSED | _OF_ENTRIES),
+        )
+        if not (event and name[1]) or (is_reward and name[1] not in self._names):
+            return
+        is_own = (event & _OF_ENTRIES and (name, event) in self._expected) or (
+            event in (_CREATED, _MODIFIED, _CLOSED) and self._writers[name] > 0
+        )
+        self._expected.discard((name, event))
+        self._writers[name] -= bool(is_own and event == _CLOSED)
+        if not is_own:
+            self._foreign = self._foreign or self._path_of(name)
+        elif is_reward and event in (_MOVED_IN, _CLOSED, _CREATED):
+            self._remember(name)
 
     def _remember(self, name: _Name) -> None:
         """A write through another link to the file would raise no event here."""
@@ -196,15 +253,15 @@ class Witness:
         return os.path.join(self._paths[name[0]], os.fsdecode(name[1]))
 
 
-def _filter(calls: dict[int, tuple[int | None, int, int]]) -> Iterator[tuple[int, int, int, int]]:
+def _filter(calls: dict[int, list[_Path]]) -> Iterator[tuple[int, int, int, int]]:
     yield _LOAD, 0, 0, 0
-    for number, (_, _, flags) in calls.items():
-        if flags < 0:
+    for number, (first, *_) in calls.items():
+        if first.flags is None:
             yield from ((_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _NOTIFY))
         else:
             yield from (
                 (_IF_EQUAL, 0, 4, number),
-                (_LOAD, 0, 0, 16 + 8 * flags),
+                (_LOAD, 0, 0, 16 + 8 * first.flags),
                 (_IF_ANY_BIT, 0, 1, _WRITING),
             )
             yield from ((_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW))
