@@ -21,9 +21,20 @@ BODY = json.dumps({"model": "claude-sonnet-4-5", "max_tokens": 1000, "messages":
 _EVENT = events({"type": "content_block_delta", "delta": {"text": "word"}})
 
 
+async def _has_arrived(upstream):
+    """It keeps nothing, so that the upstream's own work is not what is timed."""
+    count = 0
+    while count <= len(BODY) or not upstream.received.endswith(b"}"):
+        upstream.received = b""
+        if not (data := await upstream.receive()):
+            return False
+        count += len(data)
+    return True
+
+
 async def _measure(api):
     async def answer(upstream):
-        while (await upstream.next_request()).complete:
+        while await _has_arrived(upstream):
             await upstream.send(
                 b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
             )

@@ -14,8 +14,8 @@ def measure(folder):
     """For each command: its seconds at each size, and its peak megabytes at the last."""
     (key := folder / "audit.pem").write_text(public_pem(SIGNER.public_key()))
     commands = {
-        "log --denied": ["--denied"],
-        "log summary": ["summary"],
+        "log --denied": ["--denied", "--key", key],
+        "log summary": ["summary", "--key", key],
         "log verify": ["verify", "--key", key],
     }
     seconds, peaks = {name: [] for name in commands}, {}
