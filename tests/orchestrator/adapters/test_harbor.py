@@ -40,8 +40,7 @@ def harbor(tmp_path, *flags, environment=KEYLESS, **variables):
     results = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
     assert results, done.stdout + done.stderr
     return {
-        each["task_name"]: (each["verifier_result"] or {}).get("rewards") or each["exception_info"]
-        for each in results
+        each["task_name"]: each["exception_info"] or each["verifier_result"]["rewards"] for each in results
     }
 
 
@@ -93,3 +92,9 @@ def test_a_key_with_no_known_host_stays_out_and_one_from_an_option_is_brokered(t
         for name in ("agent/oracle.txt", "verifier/env")
     )
     assert ("ANTHROPIC_API_KEY=" in seen, "OPENAI_API_KEY=" in seen, KEY in seen) == (True, True, False)
+
+
+def test_a_key_of_the_shells_stays_out_under_any_name(tmp_path, toolbox_image):
+    write_task(tmp_path / "tasks" / "task", base=toolbox_image)
+    result = harbor(tmp_path, "--ae", f"REMOTE=https://me:{KEY}@git.example.test", DEPLOY_TOKEN=KEY)["task"]
+    assert "secret=DEPLOY_TOKEN=HOST" in result["exception_message"]
