@@ -38,7 +38,8 @@ class Captures:
         line = json.dumps(exchange, separators=(",", ":")).encode() + b"\n"
         with suppress(OSError):
             with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                if 0 < self._most_bytes < (start := file.tell()) + len(line):
+                start = file.tell()
+                if 0 < self._most_bytes < start + len(line):
                     return None
                 file.write(line)
             return {"at": start, "bytes": len(line), "sha256": hashlib.sha256(line).hexdigest()}
