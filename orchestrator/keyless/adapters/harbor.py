@@ -1,7 +1,6 @@
 """A Harbor environment: `harbor run --env keyless.adapters.harbor:Keyless`."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -21,7 +20,7 @@ from keyless.spec.errors import UsageError
 from keyless.trials.config import MAIN, EnvironmentTable, Network
 from keyless.trials.environment import Environment
 from keyless.trials.phases import AGENT, with_network
-from keyless.trials.stage import LOG_BYTES, Stage, in_shell
+from keyless.trials.stage import LOG_BYTES, Stage, in_shell, remove
 from keyless.workspaces import private
 from keyless_policies.model import Policy
 
@@ -94,12 +93,7 @@ class Keyless(BaseEnvironment):
             phase=AGENT,
         )
         self._box = box = await PlannedSandbox(plan, quiet=True).start()
-        self._stage = Stage(
-            box.live,
-            False,
-            list(map(private.real, [*private.own_files(plan), *private.source_files(plan.policy)])),
-            [],
-        )
+        self._stage = Stage(box.live, False, private.closed_files(plan, plan.policy), [])
         await self._apply_network_policy(self.network_policy)
         await _on_our_loop(self._stage.prepare, self._environment)
 
@@ -232,10 +226,9 @@ async def _on_our_loop[*Arguments](
 
 def _move_over(source: Path, target: Path) -> None:
     """No link is followed."""
-    is_folder = target.is_dir() and not target.is_symlink()
-    if is_folder and source.is_dir() and not source.is_symlink():
+    if all(path.is_dir() and not path.is_symlink() for path in (target, source)):
         for each in source.iterdir():
             _move_over(each, target / each.name)
     else:
-        shutil.rmtree(target) if is_folder else target.unlink(missing_ok=True)
+        remove(target)
         source.rename(target)

@@ -235,7 +235,7 @@ class Stage:
         # What was collected earlier may hold links. None leads out, but none is followed either.
         if any(path.is_symlink() or path.is_file() for path in target.parents if path.is_relative_to(folder)):
             return self.notes.append(f"{source} was not collected: a file stands in the way of {target}")
-        _remove(target)  # or the agent could put its own there, by /logs/artifacts
+        remove(target)  # or the agent could put its own there, by /logs/artifacts
         await self.download(source, target.parent, target.name, artifact.service)
         for path in (
             sorted(target.rglob("*"), reverse=True) if artifact.exclude and not target.is_symlink() else ()
@@ -245,7 +245,7 @@ class Stage:
                 for pattern in artifact.exclude
                 for text in (path.name, str(path.relative_to(target)))
             ):
-                _remove(path)
+                remove(path)
 
     async def wait_until_healthy(
         self, check: Healthcheck, user: str, env: Mapping[str, str], log: Path
@@ -259,7 +259,7 @@ class Stage:
             await trio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 

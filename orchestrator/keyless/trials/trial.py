@@ -131,10 +131,8 @@ class Trial:
             phase=SETUP,
         )
         async with open_sandbox(plan, self.progress) as sandbox:
-            own = [*private.own_files(rules.plan), *private.source_files(phases.user)]
-            stage = Stage(
-                sandbox, rules.hardened, list(map(private.real, [rules.output, *own])), self.result.notes
-            )
+            closed = [private.real(rules.output), *private.closed_files(rules.plan, phases.user)]
+            stage = Stage(sandbox, rules.hardened, closed, self.result.notes)
             await stage.prepare(environment)
             yield stage
 
@@ -151,7 +149,7 @@ class Trial:
         for step in self.task.steps:
             record: dict[str, Any] = {"name": step.name, "rewards": None}
             self._steps.append(record)
-            folder = self.folder / "steps" / step.name if step.name else self.folder
+            folder = self._step_folder(step.name)
             await self._set_up(stage, phases, step, folder)
             acted = await self._act(stage, phases, step, folder)
             await self._collect(stage, phases, step, folder)
@@ -355,18 +353,20 @@ class Trial:
             )
         if result.status in ("pass", "tampered") or rewards.passes(result.rewards or {"reward": 0}):
             return
-        # A process that the agent left could get itself refused, so that its failure would not count.
-        is_verifiers_own = not self._verifier_had_company
         if why := traffic.why_the_model_failed(self._agents_last_words()):
             result.status, result.cause, result.error = "error", "model", why
-        elif is_verifiers_own and (why := traffic.why_the_verifier_failed()):
+        # A process that the agent left could get itself refused, so that its failure would not count.
+        elif not self._verifier_had_company and (why := traffic.why_the_verifier_failed()):
             result.status, result.cause, result.error = "error", "network", why
+
+    def _step_folder(self, name: str | None) -> Path:
+        return self.folder / "steps" / name if name else self.folder
 
     def _agents_last_words(self) -> bytes:
         name = self._steps[-1]["name"] if self._steps else None
         with (
             suppress(OSError),
-            ((self.folder / "steps" / name if name else self.folder) / "agent.log").open("rb") as file,
+            (self._step_folder(name) / "agent.log").open("rb") as file,
         ):
             file.seek(max(file.seek(0, 2) - 2000, 0))
             return file.read()

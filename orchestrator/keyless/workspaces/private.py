@@ -35,6 +35,10 @@ def source_files(policy: Policy) -> dict[Path, str]:
     }
 
 
+def closed_files(plan: Plan, policy: Policy) -> list[Path]:
+    return [real(path) for path in (*own_files(plan), *source_files(policy))]
+
+
 def open_file(path: str | Path) -> IO[bytes]:
     """A sandbox that shares the folder could have put a link or a pipe there since we looked."""
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
@@ -64,7 +68,7 @@ def kept_from_builds(
     plans: Sequence[tuple[Plan, Redactor]], warn: Callable[[str], None]
 ) -> Callable[[Path], bool]:
     """Says of each file whether it stays out of a Dockerfile's context."""
-    closed = [real(path) for plan, _ in plans for path in (*own_files(plan), *source_files(plan.policy))]
+    closed = [path for plan, _ in plans for path in closed_files(plan, plan.policy)]
 
     def is_private(path: Path) -> bool:
         if any(real(path).is_relative_to(each) for each in closed):
